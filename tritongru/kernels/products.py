@@ -210,10 +210,10 @@ def weight_gradients(
         reduce_positions(d_gate, x, (start + block.to(tl.int64) * (H * S.inputs), bias), tile, work, False, S)
     else:
         # The candidate's recurrent product has a gradient slot of its own, or else an operand of its own.
-        state = saved + (first * S.slots.saved_count + S.slots.state) * H
+        state = saved + (first * S.slots.saved_count + S.slots.operand) * H
         starts = (start + GATES * S.inputs + block.to(tl.int64) * (H * H), bias + GATES)
         if S.reset_after:
-            d_gate += tl.where(gate == S.slots.n, (S.slots.d_recurrent_n - S.slots.n) * H, 0)
+            d_gate += tl.where(gate == S.slots.n, (S.slots.d_recurrent_n - S.slots.n) * H, S.slots.d_recurrent_rz * H)
         else:
-            state += tl.where(gate == S.slots.n, (S.slots.candidate_term - S.slots.state) * H, 0)
+            state += tl.where(gate == S.slots.n, (S.slots.candidate_term - S.slots.operand) * H, 0)
         reduce_positions(d_gate, state, starts, tile - INPUT_TILES, work, True, S)

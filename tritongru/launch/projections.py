@@ -182,14 +182,14 @@ class WeightGradients:
         flat = d_gates.new_empty(self.size)
         targets = Layer(*Gradients(None, None, None, None, flat).by_field(layer))  # type: ignore[arg-type]
         sums, biases = d_gates.sum(1), flat.view(len(d_gates), -1)[:, -6 * hidden :]
-        gates, r_z, n = columns(slots.r, 3), columns(slots.r, 2), columns(slots.d_recurrent_n)
+        gates, r_z, n = columns(slots.r, 3), columns(slots.d_recurrent_rz, 2), columns(slots.d_recurrent_n)
         for direction, (gradients, values) in enumerate(zip(d_gates.mT, saved, strict=True)):
             d_w_ih, d_w_hh, _, _ = targets.weights_of(direction)
             assert d_w_hh is not None
-            state = values[:, columns(slots.state)]
+            state = values[:, columns(slots.operand)]
             n_operand = state if spec.reset_after else values[:, columns(slots.candidate_term)]
             torch.mm(gradients[gates], x, out=d_w_ih)
-            torch.mm(gradients[r_z], state, out=d_w_hh[r_z])
+            torch.mm(gradients[r_z], state, out=d_w_hh[columns(slots.r, 2)])
             torch.mm(gradients[n], n_operand, out=d_w_hh[columns(slots.n)])
             torch.cat((sums[direction, gates], sums[direction, r_z], sums[direction, n]), out=biases[direction])
         return flat.to(self.dtype)

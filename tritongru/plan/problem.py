@@ -32,6 +32,12 @@ class Variant(NamedTuple):
     library_products: bool = True  # torch.mm computes in this precision
     training: bool = False
     groups: int = 1  # `inputs`, `hidden` and the widths are those of one group
+    norm_eps: float = 1e-5
+
+    @property
+    def norm(self) -> str:
+        """The form of LayerNorm, or ""."""
+        return "separate" if self.stored("gain_ih") else "joint" if self.stored("gain_hh") else ""
 
     @property
     def scans(self) -> int:
