@@ -24,6 +24,7 @@ def gru(
     update_scale: Tensor | None = None,
     state_decay: Tensor | None = None,
     reset_state: Tensor | None = None,
+    state_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """One GRU layer over a time-major input (T, B, I), from the state `hx` (B, H) or zeros.
 
@@ -34,5 +35,5 @@ def gru(
     """
     checks.check_settings(reset_after, state_dtype)
     settings = CallSettings("single", reset_after, state_dtype, bool(reverse))
-    controls = Controls(lengths, resets, state_decay, update_scale, reset_state)
+    controls = Controls(lengths, resets, state_decay, update_scale, reset_state, state_mask)
     return run(settings, input, hx, (weight_ih, weight_hh, bias_ih, bias_hh), controls)  # type: ignore[return-value]

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 
 import tritongru
-from tritongru.core.layer import Layer, Options, to_arguments
+from tritongru.core.layer import Layer, Options, Wanted, to_arguments
 from tritongru.runtime import ops
 from tritongru.runtime.eligibility import dry_run
 
@@ -201,12 +201,10 @@ def test_opcheck(case, launches):
     torch.library.opcheck(ops.forward_op, to_arguments(layer, options))
     with torch.no_grad():
         output, h_n, saved = ops.forward_op(*to_arguments(layer, options))
-    wanted = [tensor is not None for tensor in layer[:5]]
+    wanted = Wanted.of([tensor is not None for tensor in layer])
     d_output = None if case == "cell" else torch.randn_like(output)
     plain = [tensor if tensor is None else tensor.detach() for tensor in layer]
-    backward, wanted = (
-        (ops.backward_op, wanted) if layer.restored is None else (ops.restoring_backward_op, [*wanted, True])
-    )
+    backward, wanted = (ops.full_backward_op, [*wanted]) if any(wanted[5:]) else (ops.backward_op, [*wanted[:5]])
     torch.library.opcheck(backward, (saved, d_output, torch.randn_like(h_n), wanted, *to_arguments(plain, options)))
     assert {direction for _, direction in launches.passes} == {"forward", "backward"}
 

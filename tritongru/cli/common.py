@@ -99,10 +99,11 @@ def make_call(options: argparse.Namespace, device: str) -> Call:
         "mask": lambda width: torch.arange(steps * rows, device=device).view(steps, rows) % 33 == 2,
         "factor": lambda width: torch.rand(steps, rows, width, **like),
         "state": lambda width: torch.randn(options.layers * (1 + options.bidirectional), rows, hidden, **like).tanh(),
+        "constant": lambda width: torch.rand(options.layers * (1 + options.bidirectional), rows, hidden, **like),
     }
     asked = [name for c in CONTROLS if getattr(options, c.name) for name in (c.name, c.needs)]
     controls = {c.name: makers[c.kind](hidden if c.per_unit else 1) for c in CONTROLS if c.name in asked}
-    if options.packed and controls:
+    if options.packed and any(c.kind != "constant" for c in CONTROLS if c.name in asked):
         raise Failure(f"--packed cannot be combined with --{asked[0].replace('_', '-')}; --lengths can")
     return Call(module, pack_padded_sequence(x, lengths) if options.packed else x, controls)
 

@@ -3,6 +3,7 @@
 A check that needs no values takes a `TensorInfo` as well as a tensor.
 """
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -11,24 +12,46 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .features import CONTROLS, CallSettings, Control, Controls
+from .features import CONTROLS, GAINS, CallSettings, Control, Controls
 from .internals import assert_in_graph, is_eager
-from .layer import Layer, Options, result_shapes
+from .layer import NORM_EPS, Layer, Options, result_shapes
 from .signature import TensorInfo
 
 AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 OWNERS = {"stack": "GRU", "single": "gru", "cell": "GRUCell"}
+SMALLEST_EPS = 1e-30  # the statistics are in fp32, where a much smaller one would count as zero
 
 
-def check_settings(reset_after: bool = True, state_dtype: torch.dtype | None = None, zoneout: float = 0.0) -> None:
+def is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def check_settings(
+    reset_after: bool = True,
+    state_dtype: torch.dtype | None = None,
+    zoneout: float = 0.0,
+    recurrent_dropout: float = 0.0,
+    layer_norm: str | None = None,
+    norm_eps: float = NORM_EPS,
+) -> None:
     if not isinstance(reset_after, bool):
         raise TypeError(f"reset_after should be of type bool, got {type(reset_after).__name__}")
     if state_dtype not in (None, torch.float32):
         raise ValueError(f"state_dtype must be None or torch.float32, got {state_dtype}")
-    if isinstance(zoneout, bool) or not isinstance(zoneout, numbers.Real) or not 0 <= zoneout <= 1:
-        raise ValueError(f"zoneout should be a number in range [0, 1], got {zoneout!r}")
+    for name, probability in (("zoneout", zoneout), ("recurrent_dropout", recurrent_dropout)):
+        if not (is_number(probability) and 0 <= probability <= 1):
+            raise ValueError(f"{name} should be a number in range [0, 1], got {probability!r}")
+    if layer_norm not in tuple(GAINS):
+        raise ValueError(f'layer_norm must be None, "separate" or "joint", got {layer_norm!r}')
+    if not (is_number(norm_eps) and SMALLEST_EPS <= norm_eps < math.inf):
+        raise ValueError(f"norm_eps should be a finite number of at least {SMALLEST_EPS}, got {norm_eps!r}")
+    if layer_norm and not reset_after:
+        raise ValueError(
+            "layer_norm cannot be combined with reset_after=False: the norm spans all three gates, "
+            "but then the candidate's product needs the reset gate first"
+        )
 
 
 def check_groups(groups: int, **sizes: int) -> None:
@@ -111,6 +134,18 @@ def check_weights(
             check_tensor("bias_ih", b_ih, (gates,), dtypes, device)
         if b_hh is not None:
             check_tensor("bias_hh", b_hh, (gates,), dtypes, device)
+
+
+def check_norm(
+    form: str, gains: Sequence[Any], projected: bool, hidden: int, dtypes: tuple[torch.dtype, ...], device: torch.device
+) -> None:
+    """`gains` has gain_ih and gain_hh for each direction. The joint form lacks the first."""
+    if projected:
+        raise ValueError("layer_norm cannot be combined with an input that is already projected (weight_ih=None)")
+    for gain_ih, gain_hh in zip(gains[::2], gains[1::2], strict=True):
+        if form == "separate":
+            check_tensor("gain_ih", gain_ih, (3 * hidden,), dtypes, device)
+        check_tensor("gain_hh" if form == "separate" else "gain", gain_hh, (3 * hidden,), dtypes, device)
 
 
 def check_steps(steps: int) -> None:
@@ -229,12 +264,16 @@ def check_call(
         steps, *rows = positions[::-1] if settings.batch_first else positions
         check_steps(steps)
         rows = tuple(rows)
-    expected = settings.layers * directions * (4 if settings.bias else 2)
+    expected = settings.layers * directions * (4 if settings.bias else 2) + settings.gain_count
     if len(weights) != expected:
         raise RuntimeError(f"Expected {expected} weights for {settings.layers} layer(s), got {len(weights)}")
     for index in range(settings.layers):
         own = settings.weights_of(index, weights)[: 4 * directions]
         check_weights(own, directions * hidden if index else inputs, hidden, settings.groups, dtypes, x.device)
+        if form := settings.layer_norm:
+            check_settings(settings.reset_after, layer_norm=form, norm_eps=settings.norm_eps)
+            gains = settings.gains_of(index, weights)[: 2 * directions]
+            check_norm(form, gains, inputs is None, hidden, dtypes, x.device)
     shape = (settings.layers * directions, *rows, hidden) if settings.form == "stack" else (*rows, hidden)
     if hx is not None:
         if is_cell:
@@ -243,7 +282,7 @@ def check_call(
         check_tensor("hidden", hx, shape, allowed, x.device, AttributeError)
     for control, value in zip(CONTROLS, controls, strict=True):
         if value is not None:
-            if settings.packed_rows:
+            if settings.packed_rows and control.kind != "constant":
                 raise ValueError(
                     f"{control.name} cannot be combined with a PackedSequence: pass the padded input and lengths"
                 )
@@ -254,6 +293,7 @@ def check_call(
                 "mask": [tuple(positions), (*positions, 1)],
                 "factor": [(*positions, 1), (*positions, hidden)],
                 "state": [shape, (steps, *shape)],
+                "constant": [shape],
             }
             check_control(control, value, shapes[control.kind], dtypes, x.device)
     return dtype
@@ -272,8 +312,13 @@ def check_layer(layer: Layer, options: Options, autocast: bool) -> None:
     check_steps(steps)
     projected = layer.w_ih is None and layer.directions == 1 and options.form == "single"
     check_weights(layer.weights, None if projected else x.shape[-1], hidden, groups, dtypes, device)
+    if layer.norm:
+        check_settings(options.reset_after, layer_norm=layer.norm, norm_eps=options.norm_eps)
+        gains = [gain for direction in range(layer.directions) for gain in layer.gains_of(direction)]
+        check_norm(layer.norm, gains, projected, hidden, dtypes, device)
+    state_shape = result_shapes(layer, options).h_n
     if layer.hx is not None:
-        check_tensor("hidden", layer.hx, result_shapes(layer, options).h_n, (*dtypes, options.state_dtype), device)
+        check_tensor("hidden", layer.hx, state_shape, (*dtypes, options.state_dtype), device)
     if packed:
         check_tensor("batch_sizes", layer.offsets, (steps,), (torch.int64,), device)
     for control in CONTROLS:
@@ -287,6 +332,7 @@ def check_layer(layer: Layer, options: Options, autocast: bool) -> None:
                 "mask": [tuple(positions)],
                 "factor": [(*copies, *positions, 1), (*copies, *positions, hidden)],
                 "state": [(layer.directions, steps, rows, hidden)],
+                "constant": [state_shape],
             }
             check_control(control, value, shapes[control.kind], dtypes, device)
 

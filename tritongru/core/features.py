@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .layer import NORM_EPS
+
 ABSENT = (None,) * 8
+GAINS = {None: 0, "joint": 1, "separate": 2}  # how many each direction of a layer has, by the form of LayerNorm
 
 
 class CallSettings(NamedTuple):
@@ -30,18 +33,36 @@ class CallSettings(NamedTuple):
     dropout: float = 0.0
     zoneout: float = 0.0
     groups: int = 1  # of a cell too. `sizes` are the totals over the groups.
+    layer_norm: str | None = None  # of a cell too: a key of GAINS
+    norm_eps: float = NORM_EPS
+    recurrent_dropout: float = 0.0
     # If the input is the data of a PackedSequence, whose own shape shows none of these:
     packed_rows: int = 0  # B
     packed_steps: int = 0  # T
     packed_unsorted: bool = False  # hx is gathered into the batch's order
 
+    @property
+    def gain_count(self) -> int:
+        """In the flat list of weights, all gains follow all of torch's weights."""
+        return self.layers * (1 + self.bidirectional) * GAINS[self.layer_norm]
+
     def weights_of(self, layer: int, weights: Sequence[Any]) -> Sequence[Any]:
         """A layer's eight weights in the order of `Layer`'s fields, from a flat list like `nn.GRU`'s."""
-        count = len(weights) // self.layers
+        count = (len(weights) - self.gain_count) // self.layers
         own = weights[layer * count : (layer + 1) * count]
         if not self.bias:
             own = (own[0], own[1], None, None, *own[2:])
         return (*own, *ABSENT[len(own) :])
+
+    def gains_of(self, layer: int, weights: Sequence[Any]) -> Sequence[Any]:
+        """A layer's four gains in the order of `Layer`'s fields."""
+        if self.layer_norm is None:
+            return ABSENT[:4]
+        gains, count = weights[-self.gain_count :], self.gain_count // self.layers
+        own = gains[layer * count : (layer + 1) * count]
+        if self.layer_norm == "joint":
+            own = (None, own[0], None, *own[1:])
+        return (*own, *ABSENT[len(own) : 4])
 
 
 class Controls(NamedTuple):
@@ -52,6 +73,7 @@ class Controls(NamedTuple):
     state_decay: Tensor | None = None
     update_scale: Tensor | None = None
     reset_state: Tensor | None = None
+    state_mask: Tensor | None = None
 
 
 NO_CONTROLS = Controls()
@@ -62,7 +84,8 @@ class Control(NamedTuple):
     field: str  # of `Layer`
     meaning: str
     # The shape is (B,) for "lengths", (T, B) for "mask" and (T, B, 1 or H) for "factor". A "state" is shaped like hx,
-    # with or without a first axis of T, and is (D, T, B, H) in `Layer`. Factors and states are differentiable.
+    # with or without a first axis of T, and is (D, T, B, H) in `Layer`. A "constant" is shaped like hx, and is the
+    # one kind that a packed batch can have. Factors, states and constants are differentiable.
     kind: str
     per_direction: bool = False  # in `Layer` it has a first axis of size 1 or D
     per_unit: bool = False  # a factor that is usually H wide, and so is on the command line
@@ -75,4 +98,5 @@ CONTROLS = (
     Control("state_decay", "decay", "multiply the state before each step", "factor", per_unit=True),
     Control("update_scale", "scale", "scale each step's update", "factor", per_direction=True),
     Control("reset_state", "restored", "resets restore a given state", "state", per_direction=True, needs="resets"),
+    Control("state_mask", "mask", "multiply the state where it enters the recurrent product", "constant"),
 )

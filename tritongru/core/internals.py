@@ -213,13 +213,13 @@ def onnx_type_of(value: Any) -> int:
 
 
 def onnx_constant(value: Any, kind: type) -> Any:
-    """A str or a bool from that graph, or ONNX's number for a dtype."""
+    """A str, a float or a bool from that graph, or ONNX's number for a dtype."""
     from torch.onnx._internal.torchscript_exporter._type_utils import JitScalarType
     from torch.onnx._internal.torchscript_exporter.symbolic_helper import _parse_arg
 
     if value is None:
         return None
-    constant = _parse_arg(value, "s" if kind is str else "i")
+    constant = _parse_arg(value, {str: "s", float: "f"}.get(kind, "i"))
     return int(JitScalarType(constant).onnx_type().value) if kind is torch.dtype else kind(constant)
 
 

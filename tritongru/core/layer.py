@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from .slots import slots_for
 
 # `record(Layer, fields)` is `Layer(*fields)` at a third of the cost, for the code that runs at every call.
 record = tuple.__new__
+NORM_EPS = 1e-5  # the default
 
 
 class Layer(NamedTuple):
@@ -33,6 +35,11 @@ class Layer(NamedTuple):
     b_ih_reverse: Tensor | None = None
     b_hh_reverse: Tensor | None = None
     restored: Tensor | None = None  # (D, T, B, H): what resets restore, in place of zeros
+    mask: Tensor | None = None  # shaped like hx: multiplies the state where it enters the recurrent product
+    gain_ih: Tensor | None = None  # LayerNorm's gains, each laid out like a bias. The joint form has only gain_hh.
+    gain_hh: Tensor | None = None
+    gain_ih_reverse: Tensor | None = None
+    gain_hh_reverse: Tensor | None = None
     lengths: Tensor | None = None  # (B,) int64
     offsets: Tensor | None = None  # (T,) int64: where each time starts in a packed x
     resets: Tensor | None = None  # (T, B) bool
@@ -66,6 +73,14 @@ class Layer(NamedTuple):
             return self.w_ih, self.w_hh, self.b_ih, self.b_hh
         return self.w_ih_reverse, self.w_hh_reverse, self.b_ih_reverse, self.b_hh_reverse
 
+    @property
+    def norm(self) -> str:
+        """The form of LayerNorm, or ""."""
+        return "separate" if self.gain_ih is not None else "joint" if self.gain_hh is not None else ""
+
+    def gains_of(self, direction: int) -> Sequence[Tensor | None]:
+        return (self.gain_ih, self.gain_hh) if direction == 0 else (self.gain_ih_reverse, self.gain_hh_reverse)
+
     def extent(self) -> tuple[int, int]:
         """T and B."""
         if self.offsets is not None and self.lengths is not None:
@@ -86,22 +101,27 @@ class Options(NamedTuple):
     batch_major: bool  # x lies in memory as (B, T, I), and so do the buffers that are multiplied with it
     engine: str  # a pinned engine, or ""
     training: bool  # backward will follow
+    norm_eps: float = NORM_EPS
 
 
-# The operators take `Layer`'s fields and then the options, but a field that is newer than their schemas comes last.
-APPENDED = Layer._fields.index("restored")
-FIRST_OPTION = len(Layer._fields) - 1
+# The operators take the fields of `Layer` and then those of `Options` that release 0.1.0 had. The newer ones follow.
+FIRST_NEWER, FIRST_NEWER_OPTION = Layer._fields.index("restored"), Options._fields.index("norm_eps")
 
 
 def to_arguments(fields: Sequence[Any], options: Sequence[Any]) -> tuple[Any, ...]:
-    return (*fields[:APPENDED], *fields[APPENDED + 1 :], *options, fields[APPENDED])
+    older = (*fields[:FIRST_NEWER], *fields[DIFFERENTIABLE:], *options[:FIRST_NEWER_OPTION])
+    return (*older, *fields[FIRST_NEWER:DIFFERENTIABLE], *options[FIRST_NEWER_OPTION:])
+
+
+ARGUMENTS = to_arguments(Layer._fields, Options._fields)
+DEFAULTS = tuple(map((Layer._field_defaults | Options._field_defaults).get, ARGUMENTS))
+layer_fields, option_fields = (itemgetter(*map(ARGUMENTS.index, kind._fields)) for kind in (Layer, Options))
 
 
 def from_arguments(arguments: Sequence[Any]) -> tuple[Layer, tuple[Any, ...]]:
-    """The layer and the options as recorded. The dispatcher leaves out a last argument that has its default."""
-    end = FIRST_OPTION + len(Options._fields)
-    fields = (*arguments[:APPENDED], *(arguments[end:] or (None,)), *arguments[APPENDED:FIRST_OPTION])
-    return record(Layer, fields), tuple(arguments[FIRST_OPTION:end])
+    """The layer and the options as recorded. The dispatcher leaves out the last arguments that have their defaults."""
+    complete = (*arguments, *DEFAULTS[len(arguments) :])
+    return record(Layer, layer_fields(complete)), option_fields(complete)
 
 
 class Shapes(NamedTuple):
@@ -120,7 +140,8 @@ def result_shapes(layer: Layer, options: Options) -> Shapes:
     hidden, directions, rows = layer.hidden, layer.directions, layer.extent()[1]
     groups, saved = layer.groups, None
     if options.training:
-        slots = slots_for(options.reset_after, *(t is not None for t in (layer.decay, layer.scale, layer.restored)))
+        present = (tensor is not None for tensor in (layer.decay, layer.scale, layer.restored, layer.mask))
+        slots = slots_for(options.reset_after, *present, layer.norm)
         saved = (directions * groups, math.prod(positions), slots.saved_count * hidden)
     return Shapes(
         None if options.form == "cell" else (*positions, directions * groups * hidden),
@@ -148,12 +169,15 @@ class Wanted(NamedTuple):
     scale: bool
     weights: bool
     restored: bool = False
+    mask: bool = False
+    gains: bool = False
 
     @classmethod
     def of(cls, needed: Sequence[bool]) -> "Wanted":
         """From a flag for each of `Layer`'s differentiable fields."""
-        x, hx, decay, scale, *weights, restored = needed[:DIFFERENTIABLE]
-        return cls(x, hx, decay, scale, any(weights), restored)
+        x, hx, decay, scale, *weights = needed[:FIRST_NEWER]
+        restored, mask, *gains = needed[FIRST_NEWER:DIFFERENTIABLE]
+        return cls(x, hx, decay, scale, any(weights), restored, mask, any(gains))
 
 
 class Gradients(NamedTuple):
@@ -165,10 +189,12 @@ class Gradients(NamedTuple):
     scale: Tensor | None
     weights: Tensor | None  # (D * G * 3H * (I + H + 2),): w_ih, w_hh, b_ih and b_hh of each direction in turn
     restored: Tensor | None = None
+    mask: Tensor | None = None
+    gains: Tensor | None = None  # (D, 2 or 1, G * 3H): gain_ih, if the layer has one, and then gain_hh
 
     def by_field(self, layer: Layer, sizes: list[int] | None = None) -> list[Tensor | None]:
         """In the order of the layer's fields, up to the last gradient. An eager caller may give its `weight_sizes`."""
-        *gradients, flat, restored = self
+        *gradients, flat, restored, mask, gains = self
         if flat is not None:
             # Unlike `split`, this gives each part a version counter of its own.
             parts = flat.unsafe_split_with_sizes(sizes or weight_sizes(layer))
@@ -178,14 +204,22 @@ class Gradients(NamedTuple):
             for first in range(0, len(parts), 4):
                 w_ih, w_hh, b_ih, b_hh = parts[first : first + 4]
                 gradients += reshape(w_ih, gates, inputs), reshape(w_hh, gates, hidden), b_ih, b_hh
-        if restored is not None:
-            gradients += [None] * (DIFFERENTIABLE - 1 - len(gradients)) + [restored]
+        if restored is not None or mask is not None or gains is not None:
+            gradients += [None] * (FIRST_NEWER - len(gradients)) + [restored, mask]
+        if gains is not None:
+            directions, count, gates = gains.shape
+            for part in gains.flatten().unsafe_split_with_sizes([gates] * (directions * count)):
+                gradients += (part,) if count == 2 else (None, part)
         return gradients
 
 
 def weight_sizes(layer: Layer) -> list[int]:
     gates = layer.w_hh.shape[0]
     return [gates * layer.inputs, gates * layer.hidden, gates, gates] * layer.directions
+
+
+def gains_shape(layer: Layer) -> tuple[int, int, int]:
+    return layer.directions, 1 if layer.gain_ih is None else 2, layer.w_hh.shape[0]
 
 
 def empty_input_gradient(x: Tensor, options: Options) -> Tensor:
@@ -208,6 +242,8 @@ def empty_gradients(layer: Layer, options: Options, wanted: Wanted) -> Gradients
         like(layer.scale, wanted.scale),
         layer.w_hh.new_empty(sum(weight_sizes(layer))) if wanted.weights else None,
         like(layer.restored, wanted.restored),
+        like(layer.mask, wanted.mask),
+        layer.gain_hh.new_empty(gains_shape(layer)) if wanted.gains and layer.gain_hh is not None else None,
     )
 
 

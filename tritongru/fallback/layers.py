@@ -21,7 +21,8 @@ from . import native, reference
 
 
 def has_operator(layer: Layer, options: Options) -> bool:
-    controlled = any(tensor is not None for tensor in (layer.lengths, layer.resets, layer.decay, layer.scale))
+    extras = (layer.lengths, layer.resets, layer.decay, layer.scale, layer.mask, layer.gain_hh)
+    controlled = any(tensor is not None for tensor in extras)
     same_equations = options.reset_after and layer.w_ih is not None and layer.groups == 1 and not controlled
     if not same_equations or options.state_dtype != options.dtype or transformed():
         return False

@@ -127,6 +127,8 @@ class Backward(Pass):
             self.control_gradient(d_gates, self.slots.d_scale, layer.scale, layer) if wanted.scale else None,
             None if self.weight_gradients is None else self.weight_gradients(d_gates, saved, layer, batch),
             self.restored_gradient(d_gates, layer) if wanted.restored else None,
+            None,
+            None,
         )
         return record(Gradients, gradients)
 

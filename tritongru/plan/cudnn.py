@@ -20,7 +20,7 @@ def is_plain(variant: Variant) -> bool:
     """Whether torch's own operator has this layer's equations."""
     padded = variant.stored("lengths") and not variant.stored("offsets")
     controlled = padded or variant.stored(*(control.field for control in CONTROLS if control.kind != "lengths"))
-    same_weights = variant.inputs > 0 and variant.groups == 1
+    same_weights = variant.inputs > 0 and variant.groups == 1 and not variant.norm
     return same_weights and variant.reset_after and variant.state_dtype == variant.dtype and not controlled
 
 

@@ -26,7 +26,7 @@ from ..core.layer import (
 from ..core.signature import describe
 from ..fallback import layers, reference
 from .eligibility import Switches
-from .ops import BackwardCall, backward_op, forward_kernel, forward_op, restoring_backward_op, unflatten
+from .ops import RELEASED_GRADIENTS, BackwardCall, backward_op, forward_kernel, forward_op, full_backward_op, unflatten
 from .prepared import prepare
 
 if TYPE_CHECKING:
@@ -61,7 +61,8 @@ def by_operator(
     layer: Layer, options: Options, saved: Tensor, d_output: Tensor | None, d_h_n: Tensor | None, needed: Sequence[bool]
 ) -> Sequence[Tensor | None]:
     wanted = Wanted.of([bool(need) for need in needed])
-    operator, flags = (restoring_backward_op, wanted) if wanted.restored else (backward_op, wanted[:-1])
+    released, newer = wanted[:RELEASED_GRADIENTS], wanted[RELEASED_GRADIENTS:]
+    operator, flags = (full_backward_op, wanted) if any(newer) else (backward_op, released)
     results = operator(saved, d_output, d_h_n, list(flags), *to_arguments(layer, options))
     return Gradients._make(only(wanted, results)).by_field(layer)
 

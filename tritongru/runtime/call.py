@@ -36,13 +36,15 @@ class PublicCall(PreparedCall):
         self.state_dtype = checks.state_dtype_for(self.dtype, settings.state_dtype)
         self.batched = bool(settings.packed_rows) or len(x.shape) == (2 if settings.form == "cell" else 3)
         self.controlled = any(value is not None for value in controls)
+        self.drops_state = settings.training and settings.recurrent_dropout > 0
         self.tracer, self.foreign = ("", "") if eager else (eligibility.tracer(), eligibility.foreign_tensors(tensors))
         self.mapped = switches.transformed and not self.tracer and under_vmap()
         below_vmap = switches._replace(transformed=False) if self.mapped else switches
         self.fallback_reason = eligibility.fallback_reason(x, weights[1], below_vmap, self.foreign)
         self.direct = eager and not self.fallback_reason  # the kernels are launched with no operator in between
         # Whether torch's operator can serve. It lacks groups and vmap, and cuDNN forward mode and tensor subclasses.
-        same_equations = settings.reset_after and not (settings.zoneout or self.controlled or weights[0] is None)
+        extended = settings.zoneout or settings.layer_norm or self.drops_state or self.controlled
+        same_equations = settings.reset_after and not (extended or weights[0] is None)
         unsupported = settings.groups > 1 or switches.transformed or (self.foreign and x.device.type == "cuda")
         self.plain = same_equations and self.state_dtype == self.dtype and not unsupported
         self.hands_over = self.plain and switches.trusts_cudnn
@@ -61,8 +63,8 @@ class PublicCall(PreparedCall):
         # An exported program mostly infers, so it saves nothing, and a backward through it repeats its forward.
         training = self.switches.gradients and self.tracer not in ("export", "onnx") and autograd.needs_gradient(layer)
         batch_major = len(x.shape) == 3 and is_batch_major(x)
-        fixed = (settings.form, settings.reverse, settings.reset_after)
-        return Options(self.dtype, self.state_dtype, *fixed, batch_major, self.switches.engine, training)
+        fixed = (self.dtype, self.state_dtype, settings.form, settings.reverse, settings.reset_after)
+        return Options(*fixed, batch_major, self.switches.engine, training, settings.norm_eps)
 
     def make_pass(self, runner: "Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
         from ..launch.passes import Forward
@@ -160,22 +162,23 @@ def run_layers(
     settings, offsets = call.settings, None
     if call.controlled:
         controls = time_major_controls(call, controls, x)
-    lengths, resets, decay, scale, reset_state = controls
+    lengths, resets, decay, scale, reset_state, mask = controls
+    if call.drops_state:
+        mask = with_recurrent_dropout(call, x, mask)
     if packed is not None:
         lengths, offsets = upload_pack_indices(packed.batch_sizes, x.device)
+        if mask is not None and packed.sorted_indices is not None:
+            mask = mask.index_select(1, packed.sorted_indices)
     count, finals = settings.layers, []
-    initial = (hx,) * count if hx is None or count == 1 else hx.chunk(count)
-    restored = (None,) * count if reset_state is None else reset_state.chunk(count)
+    initial, restored, masks = by_layer(hx, count), by_layer(reset_state, count), by_layer(mask, count)
     for index in range(count):
         if index and settings.training and settings.dropout:
             x = nn.functional.dropout(x, settings.dropout)
         if index and settings.groups > 1 and settings.bidirectional:  # each group reads its own two directions
             x = x.unflatten(-1, (2, settings.groups, -1)).transpose(-3, -2).flatten(-3)
         own_scale = with_zoneout(call, x, scale) if settings.zoneout else scale
-        own_weights = settings.weights_of(index, weights)
-        layer = Layer._make(
-            (x, initial[index], decay, own_scale, *own_weights, restored[index], lengths, offsets, resets)
-        )
+        own = (*settings.weights_of(index, weights), restored[index], masks[index], *settings.gains_of(index, weights))
+        layer = Layer._make((x, initial[index], decay, own_scale, *own, lengths, offsets, resets))
         results = on_kernels = call.run(index, layer) if call.direct else None
         if results is None and call.handed_over:
             batch_sizes = None if packed is None else packed.batch_sizes
@@ -191,6 +194,10 @@ def run_layers(
     return x, finals[0] if count == 1 else torch.cat(finals)
 
 
+def by_layer(states: Tensor | None, count: int) -> Sequence[Tensor | None]:
+    return (states,) * count if states is None or count == 1 else states.chunk(count)
+
+
 def time_major_controls(call: PublicCall, controls: Controls, x: Tensor) -> Controls:
     """The controls in the shapes that `Layer` has."""
     values = []
@@ -199,6 +206,8 @@ def time_major_controls(call: PublicCall, controls: Controls, x: Tensor) -> Cont
             if value.is_cpu and call.tracer != "onnx":
                 checks.check_length_range(value, x.shape[0])
             value = upload(value if call.batched else value.reshape(1), x.device)
+        elif value is not None and control.kind == "constant":
+            value = value if call.batched else value.unsqueeze(-2)
         elif value is not None and control.kind == "state":
             value = value if call.batched else value.unsqueeze(-2)
             value = value if call.settings.form == "stack" else value.unsqueeze(-3)
@@ -216,13 +225,27 @@ def time_major_controls(call: PublicCall, controls: Controls, x: Tensor) -> Cont
     return Controls(*values)
 
 
+def random_mask(shape: Sequence[int], probability: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Ones with this probability, and else zeros. It is not drawn in place, so under vmap members may differ."""
+    return torch.empty((), dtype=dtype, device=device).expand(shape).bernoulli(probability)
+
+
+def with_recurrent_dropout(call: PublicCall, x: Tensor, mask: Tensor | None) -> Tensor:
+    """The state mask with one draw for all layers and directions. In 16 bits, rounding would bias its scale."""
+    settings, keep = call.settings, 1 - call.settings.recurrent_dropout
+    assert settings.sizes is not None
+    shape = (settings.layers * (1 + settings.bidirectional), settings.packed_rows or x.shape[1], settings.sizes[1])
+    kept = random_mask(shape, keep, torch.promote_types(call.dtype, torch.float32), x.device).div_(keep or 1)
+    return kept if mask is None else kept * mask
+
+
 def with_zoneout(call: PublicCall, x: Tensor, scale: Tensor | None) -> Tensor:
     """The update scale with zoneout: a fresh mask for each direction in training, else the mask's expectation."""
     settings = call.settings
     assert settings.sizes is not None
     if settings.training:
         shape = (1 + settings.bidirectional, *x.shape[:-1], settings.sizes[1])
-        kept = torch.empty((), dtype=call.dtype, device=x.device).expand(shape).bernoulli(1 - settings.zoneout)
+        kept = random_mask(shape, 1 - settings.zoneout, call.dtype, x.device)
     else:
         wide = torch.promote_types(call.dtype, torch.float32)
         kept = x.new_full((), 1 - settings.zoneout, dtype=wide).expand(1, *x.shape[:-1], 1)

@@ -1,7 +1,7 @@
 """The operators that tracers record: `tritongru::forward` and `tritongru::backward`.
 
 Saved programs hold their schemas. So a schema may only gain arguments at its end, with defaults, or have one made
-optional. It may not gain a result, so backward has an overload that also returns the gradient of `reset_state`.
+optional. It may not gain a result, so backward has an overload that returns the newer gradients too.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ from torch import Tensor
 from ..core import checks
 from ..core.internals import forward_mode
 from ..core.layer import (
+    NORM_EPS,
     Gradients,
     Layer,
     Options,
@@ -39,9 +40,12 @@ CALL = (
     "Tensor? w_ih_reverse, Tensor? w_hh_reverse, Tensor? b_ih_reverse, Tensor? b_hh_reverse, "
     "Tensor? lengths, Tensor? offsets, Tensor? resets, "
     "ScalarType? dtype, ScalarType? state_dtype, str form, bool reverse, bool reset_after, bool batch_major, "
-    "str engine, bool training, Tensor? restored=None"
+    "str engine, bool training, Tensor? restored=None, Tensor? mask=None, "
+    "Tensor? gain_ih=None, Tensor? gain_hh=None, Tensor? gain_ih_reverse=None, Tensor? gain_hh_reverse=None, "
+    f"float norm_eps={NORM_EPS}"
 )
 FORWARD_SCHEMA = f"({CALL}) -> (Tensor, Tensor, Tensor)"
+RELEASED_GRADIENTS = Gradients._fields.index("restored")  # how many the default overload of backward returns
 
 
 def backward_schema(results: int) -> str:
@@ -171,8 +175,8 @@ def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..
 
 
 forward_op = define("forward", FORWARD_SCHEMA, forward_kernel, forward_fake)
-backward_op = define("backward", backward_schema(5), backward_kernel, backward_fake)
-restoring_backward_op = define("backward.with_reset_state", backward_schema(6), backward_kernel, backward_fake)
+backward_op = define("backward", backward_schema(RELEASED_GRADIENTS), backward_kernel, backward_fake)
+full_backward_op = define("backward.full", backward_schema(len(Gradients._fields)), backward_kernel, backward_fake)
 
 
 def call_operator(layer: Layer, options: Options, autocast: bool) -> tuple[Tensor | None, Tensor]:

@@ -20,7 +20,8 @@ from .ops import call_operator
 FIELDS = len(Layer._fields)
 RESULTS = ("output", "h_n")
 # Where each tensor has its rows. A field that is not listed is a weight, or `offsets`.
-ROW_AXES = dict.fromkeys(("x", "hx", "decay", "scale", "restored", *RESULTS), -2) | {"resets": -1, "lengths": -1}
+ROW_AXES = dict.fromkeys(("x", "hx", "decay", "scale", "restored", "mask", *RESULTS), -2)
+ROW_AXES |= {"resets": -1, "lengths": -1}
 # Where each tensor has its groups. They share the fields that are not listed.
 GROUP_AXES = {name: -2 if name.startswith("w_") else -1 for name in (*Layer._fields[:DIFFERENTIABLE], *RESULTS)}
 
@@ -76,7 +77,8 @@ def for_all_members(
     """
     names, first = (*Layer._fields, *RESULTS), Layer._make(member(tensors, dims, 0)[:FIELDS])
     batched = [name for name, dim in zip(names, dims, strict=False) if dim is not None]
-    folding = Folding(size, own_weights or any(name.startswith(("w_", "b_")) for name in batched), first.directions)
+    own_weights = own_weights or any(name.startswith(("w_", "b_", "gain_")) for name in batched)
+    folding = Folding(size, own_weights, first.directions)
     # Groups share their lengths and resets and have their own W_ih, and the rows of a packed batch have no axis.
     possible = first.w_ih is not None if folding.as_groups else first.offsets is None
     if not possible or any(folding.axis(name) is None for name in batched):
@@ -168,4 +170,5 @@ class MappedGradients(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, dims: Sequence[Any], options: Options, needed: Sequence[bool], *tensors: Any) -> Any:
         function, results = partial(MappedGradients.apply, options, needed), Layer._fields[:DIFFERENTIABLE]
-        return for_all_members(function, tensors, dims[2:], info.batch_size, results, Wanted.of(needed).weights)
+        wanted = Wanted.of(needed)
+        return for_all_members(function, tensors, dims[2:], info.batch_size, results, wanted.weights or wanted.gains)

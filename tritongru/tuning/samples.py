@@ -49,6 +49,8 @@ def sample(problem: Problem, device: torch.device | str) -> Sample:
                 fields[control.field] = uniform(positions, torch.float32) > 0.6
             elif control.kind == "state":
                 fields[control.field] = uniform((directions, *positions, hidden), dtype)
+            elif control.kind == "constant":
+                fields[control.field] = uniform((directions, rows, hidden), dtype, 0.5)
             else:
                 width = hidden if getattr(variant, f"{control.field}_width") > 1 else 1
                 shape = (*[directions] * control.per_direction, *positions, width)
