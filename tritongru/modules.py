@@ -20,19 +20,30 @@ from .core.internals import (
     weight_names,
     without_dynamo,
 )
+from .core.layer import NORM_EPS
 from .runtime.call import run
 from .runtime.eligibility import device_fallback_reason, off_switch
 
 NAMES = ("GRU", "GRUCell")
+FIXED = {"groups": "the weights' shapes", "layer_norm": "which parameters there are"}
 
 
 class Settings(nn.Module):
     """What `GRU` and `GRUCell` add to torch's modules. A converted module has only the class's defaults."""
 
-    _defaults: ClassVar[dict[str, Any]] = {"reset_after": True, "state_dtype": None, "groups": 1}
+    _defaults: ClassVar[dict[str, Any]] = {
+        "reset_after": True,
+        "state_dtype": None,
+        "groups": 1,
+        "layer_norm": None,
+        "norm_eps": NORM_EPS,
+    }
     reset_after: bool = True
     state_dtype: torch.dtype | None = None
     groups: int = 1
+    layer_norm: str | None = None
+    norm_eps: float = NORM_EPS
+    _gain_names: tuple[str, ...] = ()
     input_size: int
     hidden_size: int
 
@@ -43,40 +54,57 @@ class Settings(nn.Module):
             setattr(self, name, nn.Parameter(one.new_empty(groups * len(one), *one.shape[1:])))
         self.reset_parameters()
 
+    def _add_norm(self, layer_norm: str) -> None:
+        """Give each layer and direction of a new module its gains, which follow all of torch's parameters."""
+        checks.check_settings(layer_norm=layer_norm)
+        gains = {
+            gain + name.removeprefix("weight_ih"): nn.Parameter(weight.new_ones(len(weight)))
+            for name, weight in self.named_parameters()
+            for gain in checkpoints.GAINS[layer_norm] * name.startswith("weight_ih")
+        }
+        vars(self).update(layer_norm=str(layer_norm), _gain_names=tuple(gains))
+        checkpoints.name_parameters(self, suffix_of(self))
+        for name, gain in gains.items():
+            setattr(self, name, gain)
+
     def reset_parameters(self) -> None:
-        """Each group starts as torch's module of its size would."""
+        """Each group starts as torch's module of its size would. The gains start at 1, and take no random numbers."""
         bound = 1.0 / math.sqrt(self.hidden_size // self.groups) if self.hidden_size > 0 else 0
-        for weight in self.parameters():
-            nn.init.uniform_(weight, -bound, bound)
+        for name, weight in self.named_parameters():
+            if name.removeprefix(checkpoints.PARAMETRIZED).startswith(self._gain_names):
+                nn.init.ones_(weight)
+            else:
+                nn.init.uniform_(weight, -bound, bound)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "groups":
-            if value != self.groups:
-                raise ValueError("groups decides the weights' shapes, so it cannot be changed: build a new module")
+        if name in FIXED:
+            if value != getattr(self, name):
+                raise ValueError(f"{name} decides {FIXED[name]}, so it cannot be changed: build a new module")
         elif name in self._defaults:
-            checks.check_settings(**{name: value})
-            value = float(value) if name == "zoneout" else value
+            checks.check_settings(**{name: value}, layer_norm=self.layer_norm)
+            value = float(value) if isinstance(self._defaults[name], float) else value
             if name == "reset_after" and not (value and self.reset_after):
-                checkpoints.name_parameters(self, value)
-        elif name == "zoneout" and type(self) is GRUCell:
-            raise ValueError("GRUCell has no zoneout: use GRU")
-        elif self.reset_after and name.startswith(checkpoints.RECURRENT) and checkpoints.SUFFIX in name:
-            raise ValueError(f"{name} is a weight for reset_after=False, but the module has reset_after=True")
+                checkpoints.name_parameters(self, checkpoints.suffix_for(value, None))
+        elif name in GRU._defaults and type(self) is GRUCell:
+            raise ValueError(f"GRUCell has no {name}: use GRU")
+        elif (shown := checkpoints.suffix_in(name)) and shown != (own := suffix_of(self)):
+            theirs, ours = checkpoints.setting_of(shown, own), checkpoints.setting_of(own, shown)
+            raise ValueError(f"{name} is a weight for {theirs}, but the module has {ours}")
         if isinstance(value, Tensor):
             nn.Module.__setattr__(self, name, value)  # `nn.GRU`'s would read every weight, to update its list of them
         else:
             super().__setattr__(name, value)
-        if name == "parametrizations" and not self.reset_after:
-            checkpoints.name_parameters(self, False)
+        if name == "parametrizations" and (suffix := suffix_of(self)):
+            checkpoints.name_parameters(self, suffix)
 
     def __getattr__(self, name: str) -> Any:
-        """torch's name also finds a weight that was pruned, parametrized or replicated under its textbook name."""
+        """torch's name also finds a weight that was pruned, parametrized or replicated under its listed name."""
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if self.reset_after or checkpoints.textbook_name(name) == name:
+            if (listed := checkpoints.listed_name(name, suffix_of(self))) == name:
                 raise
-        return getattr(self, checkpoints.textbook_name(name))
+        return getattr(self, listed)
 
     def __getstate__(self) -> dict[str, Any]:
         """With a plain dict of parameters, which `torch.load(weights_only=True)` can read."""
@@ -88,11 +116,12 @@ class Settings(nn.Module):
         vars(self).pop("_flat_weights", None)
         if not self.reset_after:
             own_buffers(self).pop(checkpoints.MARKER, None)
-            checkpoints.name_parameters(self, False)
+        if suffix := suffix_of(self):
+            checkpoints.name_parameters(self, suffix)
 
     def __prepare_scriptable__(self) -> "Settings":
         """TorchScript gets torch's operator. Returning torch's module would swap it into the user's own model."""
-        if settings := changed_settings(self):
+        if settings := inexpressible_settings(self):
             raise RuntimeError(
                 f"torch.jit.script cannot compile {self._get_name()} with {', '.join(settings)} set, which torch's "
                 "own operator lacks. Use torch.jit.trace or torch.export."
@@ -100,6 +129,7 @@ class Settings(nn.Module):
         if isinstance(self, GRU):
             script_from(GRU.forward, GRU._scripted_forward, nn.GRU)
             vars(self)["_flat_weights"] = [torch.empty(0)]  # TorchScript takes the type from here, not the value
+            self.recurrent_dropout = self.recurrent_dropout  # it reads no attributes of the class
         else:
             script_from(GRUCell.forward, GRUCell._scripted_forward, nn.GRUCell)
         return self
@@ -110,18 +140,28 @@ class Settings(nn.Module):
         return f"tritongru.{name}" if name.removeprefix("Parametrized").removeprefix("FSDP") in NAMES else name
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + "".join(f", {name}={value}" for name, value in changed_settings(self).items())
+        return super().extra_repr() + "".join(f", {name}={value!r}" for name, value in changed_settings(self).items())
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        if problem := checkpoints.match_placement(self, self.reset_after, state_dict, prefix):
+        if problem := checkpoints.match_form(self, suffix_of(self), state_dict, prefix):
             rest[-1].append(problem)  # torch raises for these messages even with strict=False
         else:
             super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
+def suffix_of(module: Settings) -> str:
+    """What the names of its recurrent weights end with."""
+    return checkpoints.suffix_for(module.reset_after, module.layer_norm)
+
+
 def changed_settings(module: Settings) -> dict[str, Any]:
-    """The settings that torch's module could not express."""
     return {name: value for name, default in module._defaults.items() if (value := getattr(module, name)) != default}
+
+
+def inexpressible_settings(module: Settings) -> dict[str, Any]:
+    """The settings that give other results than torch's module would, in the mode that the module is in."""
+    inert = ("norm_eps",) if module.training else ("norm_eps", "recurrent_dropout")
+    return {name: value for name, value in changed_settings(module).items() if name not in inert}
 
 
 def sizes_of_a_group(input_size: int, hidden_size: int, groups: int) -> tuple[int, int]:
@@ -137,11 +177,19 @@ class GRU(Settings, nn.GRU):
         zoneout: the probability that a unit keeps its state at a step, in training.
         state_dtype: torch.float32 takes `hx` and returns `h_n` unrounded in a 16-bit model.
         groups: the number of independent GRUs side by side. As in a convolution, the sizes are their totals.
+        recurrent_dropout: in training, the probability that a unit stays out of the recurrent product for a call.
+        layer_norm: "separate" normalises the input's and the state's products apart, and "joint" their sum.
+        norm_eps: what LayerNorm adds to the variance.
     """
 
-    _defaults: ClassVar[dict[str, Any]] = {"reset_after": True, "zoneout": 0.0, "state_dtype": None, "groups": 1}
+    _defaults: ClassVar[dict[str, Any]] = {
+        "reset_after": True,
+        "zoneout": 0.0,
+        "recurrent_dropout": 0.0,
+    } | Settings._defaults
     __jit_unused_properties__ = ["all_weights", "_flat_weights"]  # noqa: RUF012
     zoneout: float = 0.0
+    recurrent_dropout: float = 0.0
 
     def __init__(
         self,
@@ -159,13 +207,19 @@ class GRU(Settings, nn.GRU):
         zoneout: float = 0.0,
         state_dtype: torch.dtype | None = None,
         groups: int = 1,
+        recurrent_dropout: float = 0.0,
+        layer_norm: str | None = None,
+        norm_eps: float = NORM_EPS,
         **kwargs: Any,
     ) -> None:
         sizes = (*sizes_of_a_group(input_size, hidden_size, groups), num_layers)
         super().__init__(*sizes, bias, batch_first, dropout, bidirectional, device=device, dtype=dtype, **kwargs)
         if groups > 1:
             self._repeat(int(groups))
+        if layer_norm is not None:
+            self._add_norm(layer_norm)
         self.reset_after, self.zoneout, self.state_dtype = reset_after, zoneout, state_dtype
+        self.recurrent_dropout, self.norm_eps = recurrent_dropout, norm_eps
 
     # torch keeps a list of the weights, which its own forward refreshes. Here the list is made when it is read, so
     # that it is never stale and keeps no replaced weight alive.
@@ -185,6 +239,8 @@ class GRU(Settings, nn.GRU):
 
     def _scripted_forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`forward` in TorchScript, which compiles it once for a tensor and once for a `PackedSequence`."""
+        if self.training and self.recurrent_dropout > 0:
+            raise RuntimeError("a scripted GRU has no recurrent_dropout, so it runs only in eval mode")
         count, weights = self.num_layers * (2 if self.bidirectional else 1), self._flat_weights
         settings = (self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
         if isinstance(input, PackedSequence):
@@ -204,7 +260,7 @@ class GRU(Settings, nn.GRU):
         """Only cuDNN needs the weights in one buffer. Otherwise each parameter keeps its own storage."""
         # Reading a weight would run its parametrization. A replica has its weights as plain attributes.
         first = next(self.parameters(), vars(self).get("weight_ih_l0"))
-        plain = self.groups == 1
+        plain = self.groups == 1 and self.layer_norm is None
         if plain and first is not None and first.is_cuda and device_fallback_reason(first.device, off_switch()):
             super().flatten_parameters()
 
@@ -218,6 +274,7 @@ class GRU(Settings, nn.GRU):
         update_scale: Tensor | None = None,
         state_decay: Tensor | None = None,
         reset_state: Tensor | None = None,
+        state_mask: Tensor | None = None,
     ) -> tuple[Any, Tensor]:
         """As `nn.GRU.forward`. The keyword arguments follow `batch_first`, and act on every layer and direction.
 
@@ -228,12 +285,13 @@ class GRU(Settings, nn.GRU):
             state_decay: (T, B, 1 or H). Multiplies the state before the step.
             reset_state: what a reset restores in place of zeros. Shaped like `hx`, or (T, *hx.shape) to give each
                 step its own, whatever `batch_first` is.
+            state_mask: shaped like `hx`. Multiplies the state where it enters the recurrent product, at every step.
         """
         # Where Dynamo has refused this module it would still compile each function below, one by one.
         # A packed batch's sizes are data, so it ends the graph here.
         packed = isinstance(input, PackedSequence)
         if (packed or not dynamo_allows_rnn()) if is_dynamo_compiling() else frame_callback() is not None:
-            given = (lengths, resets, update_scale, state_decay, reset_state)
+            given = (lengths, resets, update_scale, state_decay, reset_state, state_mask)
             return without_dynamo(GRU.forward, self, input, hx, *given)  # type: ignore[no-any-return]
         settings = CallSettings(
             "stack",
@@ -249,9 +307,14 @@ class GRU(Settings, nn.GRU):
             self.dropout,
             self.zoneout,
             self.groups,
+            self.layer_norm,
+            self.norm_eps,
+            self.recurrent_dropout,
         )
         weights = attributes(self, weight_names(self))
-        controls = Controls(lengths, resets, state_decay, update_scale, reset_state)
+        if self.layer_norm:
+            weights += attributes(self, self._gain_names)
+        controls = Controls(lengths, resets, state_decay, update_scale, reset_state, state_mask)
         if not isinstance(input, PackedSequence):
             return run(settings, input, hx, weights, controls)
         output, h_n = run(settings, input.data, hx, weights, controls, input)
@@ -259,7 +322,7 @@ class GRU(Settings, nn.GRU):
 
 
 class GRUCell(Settings, nn.GRUCell):
-    """`nn.GRUCell` as one fused kernel. `reset_after`, `state_dtype` and `groups` are as for `GRU`."""
+    """`nn.GRUCell` as one fused kernel. Its further arguments are as for `GRU`."""
 
     def __init__(
         self,
@@ -272,17 +335,25 @@ class GRUCell(Settings, nn.GRUCell):
         reset_after: bool = True,
         state_dtype: torch.dtype | None = None,
         groups: int = 1,
+        layer_norm: str | None = None,
+        norm_eps: float = NORM_EPS,
     ) -> None:
         super().__init__(*sizes_of_a_group(input_size, hidden_size, groups), bias, device=device, dtype=dtype)
         if groups > 1:
             self._repeat(int(groups))
-        self.reset_after, self.state_dtype = reset_after, state_dtype
+        if layer_norm is not None:
+            self._add_norm(layer_norm)
+        self.reset_after, self.state_dtype, self.norm_eps = reset_after, state_dtype, norm_eps
 
     def forward(self, input: Tensor, hx: Tensor | None = None, resets: Tensor | None = None) -> Tensor:
         """As `nn.GRUCell.forward`. The rows where `resets`, (B,) or (B, 1) bool, is true start from zeros."""
-        settings = CallSettings("cell", self.reset_after, self.state_dtype, groups=self.groups)
+        if self.layer_norm:
+            norm: dict[str, Any] = {"layer_norm": self.layer_norm, "norm_eps": self.norm_eps}
+            settings = CallSettings("cell", self.reset_after, self.state_dtype, groups=self.groups, **norm)
+        else:
+            settings = CallSettings("cell", self.reset_after, self.state_dtype, groups=self.groups)
         controls = NO_CONTROLS if resets is None else Controls(resets=resets)
-        return run(settings, input, hx, attributes(self, checks.WEIGHT_NAMES), controls)[1]
+        return run(settings, input, hx, attributes(self, checks.WEIGHT_NAMES + self._gain_names), controls)[1]
 
     def _scripted_forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         """`forward` in TorchScript."""

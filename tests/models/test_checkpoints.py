@@ -1,7 +1,8 @@
-"""Saving, loading and copying, and the reset placement that a checkpoint carries."""
+"""Saving, loading and copying, and the form of the equations that a checkpoint carries."""
 
 import copy
 import io
+import itertools
 import pickle
 
 import pytest
@@ -118,9 +119,12 @@ def test_the_other_reset_placement_never_loads(kind, saved, strict):
     assert_close(target.state_dict(), before, rtol=0, atol=0)
 
 
-def test_torch_s_layer_refuses_the_textbook_placement():
-    with pytest.raises(RuntimeError, match="reset_before"):
-        nn.GRU(3, 4).load_state_dict(tritongru.GRU(3, 4, reset_after=False).state_dict())
+@pytest.mark.parametrize("form", [{"reset_after": False}, {"layer_norm": "separate"}, {"layer_norm": "joint"}])
+def test_torch_s_layer_never_takes_the_recurrent_weights_of_another_form(form):
+    saved = tritongru.GRU(3, 4, **form).state_dict()
+    with pytest.raises(RuntimeError, match=r"Missing key.*weight_hh_l0"):
+        nn.GRU(3, 4).load_state_dict(saved)
+    assert nn.GRU(3, 4).load_state_dict(saved, strict=False).missing_keys == ["weight_hh_l0"]
 
 
 def test_placements_mix_in_a_model_and_a_partial_checkpoint_loads():
@@ -213,22 +217,45 @@ DERIVED = {
     "pruned": lambda module, name: prune.identity(module, name),
     "normed": parametrizations.weight_norm,
 }
+FORMS = [{}, {"reset_after": False}, {"layer_norm": "separate"}, {"layer_norm": "joint"}]
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:Detected an existing checkpoint")
 @pytest.mark.parametrize("loader", [through_dcp, through_load_model, by_parameter_name, by_copying])
 @pytest.mark.parametrize("derive", DERIVED)
 @pytest.mark.parametrize(("kind", "name"), [(tritongru.GRU, "weight_hh_l0"), (tritongru.GRUCell, "weight_hh")])
-@pytest.mark.parametrize("saved", [True, False])
-def test_every_loader_takes_the_same_placement_and_refuses_the_other(loader, derive, kind, name, saved, tmp_path):
-    source, same, other = (
-        nn.Sequential(DERIVED[derive](kind(3, 4, bias=False, reset_after=after), name))
-        for after in (saved, saved, not saved)
-    )
-    loader(source, same, tmp_path)
-    assert_close(same.state_dict(), source.state_dict(), rtol=0, atol=0)
-    with pytest.raises((RuntimeError, KeyError, dcp.CheckpointException), match=r"weight_hh|saved with reset_after"):
-        loader(source, other, tmp_path)
+def test_every_loader_takes_the_same_form_and_refuses_the_others(loader, derive, kind, name, tmp_path):
+    for saved, built in itertools.product(FORMS, repeat=2):
+        source, target = (
+            nn.Sequential(DERIVED[derive](kind(3, 4, bias=False, **form), name)) for form in (saved, built)
+        )
+        if saved == built:
+            loader(source, target, tmp_path)
+            assert_close(target.state_dict(), source.state_dict(), rtol=0, atol=0)
+        else:
+            with pytest.raises(
+                (RuntimeError, KeyError, dcp.CheckpointException), match=r"weight_hh|gain|were saved with"
+            ):
+                loader(source, target, tmp_path)
+
+
+@pytest.mark.parametrize("norm", ["separate", "joint"])
+def test_gains_declare_the_form_of_weights_under_torch_s_names(norm):
+    theirs, ours = nn.GRU(3, 4), tritongru.GRU(3, 4, layer_norm=norm)
+    gains = {name: torch.rand(12) for name in ours.state_dict() if name.startswith("gain")}
+    ours.load_state_dict(theirs.state_dict() | gains)
+    assert_close(list(ours.parameters()), [*theirs.parameters(), *gains.values()], rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match=f"saved with layer_norm='{norm}', but it has layer_norm=None"):
+        tritongru.GRU(3, 4).load_state_dict(theirs.state_dict() | gains, strict=False)
+    with pytest.raises(RuntimeError, match="saved with layer_norm=None"):
+        ours.load_state_dict(ours.state_dict() | theirs.state_dict(), strict=False)
+
+
+def test_a_subclass_without_a_norm_may_have_its_own_gain():
+    cell = tritongru.GRUCell(3, 4)
+    cell.gain = nn.Parameter(torch.ones(1))
+    cell.load_state_dict(cell.state_dict() | {"gain": torch.zeros(1)})
+    assert not cell.gain
 
 
 @pytest.mark.parametrize("derive", DERIVED)

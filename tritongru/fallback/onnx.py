@@ -19,6 +19,8 @@ INEXPRESSIBLE = {
     "scale": "update_scale or zoneout",
     "offsets": "a PackedSequence with reset_after=False or state_dtype; pass the padded input and lengths",
     "groups": "groups",
+    "mask": "state_mask, or recurrent_dropout in training mode",
+    "gain_hh": "layer_norm",
 }
 INT32 = 6  # of onnx.TensorProto
 

@@ -1,7 +1,7 @@
 """The layer's equations in plain torch: any device, any order of derivative, one step at a time."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,19 +20,83 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, hidden:
         return torch.nn.functional.linear(x, weight, bias)
     blocks = weight.unflatten(0, (-1, groups, hidden))
     result = torch.einsum("...gi,nghi->...ngh", x.unflatten(-1, (groups, -1)), blocks).flatten(-3)
-    return result if bias is None else result + bias
+    return plus(result, bias)
+
+
+def centred(weight: Tensor, groups: int) -> Tensor:
+    """Less the mean row of each group. A norm gives the same result, and no large mean takes the products' digits."""
+    blocks = weight.unflatten(0, (groups, -1))
+    return (blocks - blocks.mean(1, keepdim=True)).flatten(0, 1)
+
+
+def normalised(products: Tensor, groups: int, eps: float) -> Tensor:
+    """LayerNorm over each group's 3H values. torch's own operator has wrong derivatives beyond the second."""
+    values = products.unflatten(-1, (3, groups, -1))
+    values = values - values.mean((-3, -1), keepdim=True)
+    return (values / (values.square().mean((-3, -1), keepdim=True) + eps).sqrt()).flatten(-3)
+
+
+def plus(values: Tensor, bias: Tensor | None) -> Tensor:
+    return values if bias is None else values + bias
+
+
+class Gates:
+    """One direction's weights in `dtype`, and what a step computes from them."""
+
+    def __init__(self, layer: Layer, direction: int, options: Options, dtype: torch.dtype) -> None:
+        self.groups, self.hidden, self.norm, self.options = layer.groups, layer.hidden, layer.norm, options
+
+        def prepared(weight: Tensor | None) -> Any:
+            if weight is None:
+                return None
+            weight = weight.to(dtype)
+            return by_gate(centred(weight, self.groups) if self.norm and weight.dim() == 2 else weight, self.groups)
+
+        self.w_ih, self.w_hh, self.b_ih, self.b_hh = [prepared(weight) for weight in layer.weights_of(direction)]
+        self.gain_ih, self.gain_hh = [prepared(gain) for gain in layer.gains_of(direction)]
+        self.width = self.groups * self.hidden
+        self.w_rz, self.w_n = self.w_hh.split(2 * self.width)
+        biases: Any = (None, None) if self.b_hh is None else self.b_hh.split(2 * self.width)
+        self.b_rz, self.b_n = biases
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return product(x, weight, bias, self.groups, self.hidden)
+
+    def layer_norm(self, products: Tensor, gain: Tensor, bias: Tensor | None) -> Tensor:
+        return plus(normalised(products, self.groups, self.options.norm_eps) * gain, bias)
+
+    def project(self, x: Tensor) -> Tensor:
+        """All that does not depend on the state, for every step at once."""
+        if self.norm:
+            products = self.linear(x, self.w_ih)
+            return products if self.norm == "joint" else self.layer_norm(products, self.gain_ih, self.b_ih)
+        return plus(x, self.b_ih) if self.w_ih is None else self.linear(x, self.w_ih, self.b_ih)
+
+    def step(self, projected: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        """The pre-activations of the update gate and of the candidate."""
+        if self.norm == "joint":
+            joined = self.layer_norm(projected + self.linear(h, self.w_hh), self.gain_hh, self.b_ih)
+            r_pre, z_pre, c = plus(joined, self.b_hh).split(self.width, -1)
+            return z_pre, r_pre.sigmoid() * c
+        x_rz, x_n = projected.split(2 * self.width, -1)
+        if self.norm:
+            h_rz, h_n = self.layer_norm(self.linear(h, self.w_hh), self.gain_hh, self.b_hh).split(2 * self.width, -1)
+        else:
+            h_rz, h_n = self.linear(h, self.w_rz, self.b_rz), None
+        r_pre, z_pre = (x_rz + h_rz).split(self.width, -1)
+        if not self.options.reset_after:
+            return z_pre, x_n + self.linear(r_pre.sigmoid() * h, self.w_n, self.b_n)
+        return z_pre, x_n + r_pre.sigmoid() * (self.linear(h, self.w_n, self.b_n) if h_n is None else h_n)
 
 
 def scan(layer: Layer, direction: int, options: Options, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """One direction over a padded (T, B, I) layer, computed in `dtype`."""
-    groups = layer.groups
-    linear = partial(product, groups=groups, hidden=layer.hidden)
-    w_ih, w_hh, b_ih, b_hh = (w if w is None else by_gate(w.to(dtype), groups) for w in layer.weights_of(direction))
-    assert w_hh is not None
-    x, (steps, rows), hidden = layer.x.to(dtype), layer.extent(), groups * layer.hidden
+    gates = Gates(layer, direction, options, dtype)
+    x, (steps, rows), hidden = layer.x.to(dtype), layer.extent(), gates.width
     reverse = options.reverse or direction == 1
     h = x.new_zeros(rows, hidden) if layer.hx is None else layer.hx.reshape(layer.directions, rows, hidden)[direction]
     h = h.to(dtype)
+    mask = None if layer.mask is None else layer.mask.reshape(layer.directions, rows, hidden)[direction].to(dtype)
     decay = None if layer.decay is None else layer.decay.to(dtype)
     scale = None if layer.scale is None else layer.scale[direction % layer.scale.shape[0]].to(dtype)
     resets = None if layer.resets is None else layer.resets[..., None]
@@ -49,19 +113,14 @@ def scan(layer: Layer, direction: int, options: Options, dtype: torch.dtype) -> 
         resets = torch.cat((resets[1:], torch.zeros_like(resets[:1])))
     restored = None if layer.restored is None else layer.restored[direction].to(dtype).unbind()
 
-    b_rz, b_n = (None, None) if b_hh is None else b_hh.split(2 * hidden)
-    w_rz, w_n = w_hh.split(2 * hidden)
-    projected = (linear(x, w_ih, b_ih) if w_ih is not None else x if b_ih is None else x + b_ih).unbind()
-    outputs = []
+    projected, outputs = gates.project(x).unbind(), []
     for t in reversed(range(steps)) if reverse else range(steps):
         if resets is not None:
             h = torch.where(resets[t], 0 if restored is None else restored[(t + reverse) % steps], h)
         if decay is not None:
             h = h * decay[t]
-        x_rz, x_n = projected[t].split(2 * hidden, -1)
-        r_pre, z_pre = (x_rz + linear(h, w_rz, b_rz)).split(hidden, -1)
-        r, share = r_pre.sigmoid(), (-z_pre).sigmoid()
-        n = (x_n + (r * linear(h, w_n, b_n) if options.reset_after else linear(r * h, w_n, b_n))).tanh()
+        z_pre, n_pre = gates.step(projected[t], h if mask is None else h * mask)
+        share, n = (-z_pre).sigmoid(), n_pre.tanh()
         if scale is not None:
             share = share * scale[t]
         output = h - share * h + share * n

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..core.internals import note_weights, storage_holders
-from ..modules import GRU, GRUCell, Settings, changed_settings
+from ..modules import GRU, GRUCell, Settings, inexpressible_settings
 from ..runtime.eligibility import device_fallback_reason, off_switch
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -25,6 +25,9 @@ SETTINGS = {
     "zoneout": "it has no zoneout",
     "state_dtype": "it keeps the state in the weights' dtype",
     "groups": "it is a single GRU",
+    "recurrent_dropout": "it has no recurrent dropout, so only a layer in eval mode can be reverted",
+    "layer_norm": "it has no LayerNorm",
+    "norm_eps": "it has no LayerNorm",
 }
 
 
@@ -125,16 +128,19 @@ def convert(model: Model) -> Model:
 def revert(model: Model) -> Model:
     """Turn our layers and cells back into torch's, in place, and return the model.
 
-    Raises ValueError, having changed nothing, if one has a setting that torch's lacks.
+    Raises ValueError, having changed nothing, if one has a setting that torch's lacks. Recurrent dropout is off in eval
+    mode, and there it is left out with a warning.
     """
     found = find(model, TORCHS, "revert")
     refusals = [
-        f"{name} has {setting}={value}, and torch's module cannot: {SETTINGS[setting]}"
+        f"{name} has {setting}={value!r}, and torch's module cannot: {SETTINGS[setting]}"
         for name, module in found.items()
-        for setting, value in changed_settings(module).items()
+        for setting, value in inexpressible_settings(module).items()
     ]
     if refusals:
         raise ValueError("nothing was reverted: " + "; ".join(refusals))
+    if dropping := [name for name, module in found.items() if getattr(module, "recurrent_dropout", 0)]:
+        warnings.warn(f"tritongru.revert leaves out the recurrent_dropout of {', '.join(dropping)}", stacklevel=2)
     for module in found.values():
         swap_class(module, TORCHS, model)
         for setting in SETTINGS:

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.checks import WEIGHT_NAMES
-from ..core.internals import weight_names
-from ..modules import GRU, GRUCell
+from ..modules import GRU, GRUCell, suffix_of
 
 ARGUMENTS: dict[Any, tuple[str, ...]] = {
     GRU: ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional"),
@@ -45,7 +43,8 @@ def group(modules: Iterable[nn.Module]) -> GRU | GRUCell:
     for name, default in kind._defaults.items():
         arguments[name] = require_same(name, [getattr(m, name) if isinstance(m, kind) else default for m in members])
     grouped: GRU | GRUCell = kind(**arguments | {n: len(members) * arguments[n] for n in TOTALS}, device="meta")
-    for name in weight_names(grouped) if isinstance(grouped, GRU) else WEIGHT_NAMES[: 4 if grouped.bias else 2]:
+    for listed, _ in list(grouped.named_parameters()):
+        name = listed.removesuffix(suffix_of(grouped))
         with torch.enable_grad():  # so that a parametrized weight shows whether it is trained
             weights = [getattr(module, name) for module in members]
         for attribute in ("shape", "dtype", "device", "requires_grad"):
