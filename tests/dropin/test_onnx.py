@@ -113,8 +113,9 @@ def packed(module, x, lengths):
 def test_the_torchscript_exporter_takes_packed_input_as_it_does_for_torch(no_interpreter):
     example, inputs = (sequence(5, 2), torch.tensor([5, 3])), (sequence(4, 2), torch.tensor([4, 1]))
     assert_exports(make(), packed, example, [{0: "T"}, {}], inputs, dynamo=False)
-    with pytest.raises(NotImplementedError, match="lengths"):
-        to_onnx(Calling(make(reset_after=False), packed), example, [{}, {}], dynamo=False)
+    for name, value in {"reset_after": False, "layer_norm": "joint", "zoneout": 0.1}.items():
+        with pytest.raises(NotImplementedError, match=name):
+            to_onnx(Calling(make(**{name: value}), packed), example, [{}, {}], dynamo=False)
 
 
 @pytest.mark.parametrize(

@@ -75,3 +75,8 @@ def test_a_16_bit_layer_carries_its_state_in_fp32():
     output, h_n = module(x, hx)
     exact_output, exact_h_n = from_oracle(module.double(), x.double(), hx.double())
     assert_close((output, h_n), (exact_output.bfloat16(), exact_h_n.float()))
+
+
+@pytest.mark.parametrize("settings", [{"reset_after": False}, {"layer_norm": "separate"}, {"layer_norm": "joint"}])
+def test_a_cell_of_no_units_gives_an_empty_state_as_torch_s_does(settings):
+    assert tritongru.GRUCell(3, 0, **settings)(torch.zeros(2, 3)).shape == (2, 0)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..core.features import CallSettings
 from ..core.internals import absent_input, onnx_constant, onnx_type_of
 from ..core.layer import Options, from_arguments
 
@@ -27,6 +28,12 @@ INT32 = 6  # of onnx.TensorProto
 
 def inexpressible(field: str) -> NotImplementedError:
     return NotImplementedError(f"ONNX's GRU operator cannot express {INEXPRESSIBLE[field]}")
+
+
+def inexpressible_when_packed(settings: CallSettings, masked: bool) -> NotImplementedError:
+    """Names the packing only if a padded input would do."""
+    used = {"groups": settings.groups > 1, "gain_hh": settings.layer_norm, "mask": masked, "scale": settings.zoneout}
+    return inexpressible(next((field for field, value in used.items() if value), "offsets"))
 
 
 class DynamoGraph:

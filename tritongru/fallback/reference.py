@@ -55,8 +55,9 @@ class Gates:
         self.w_ih, self.w_hh, self.b_ih, self.b_hh = [prepared(weight) for weight in layer.weights_of(direction)]
         self.gain_ih, self.gain_hh = [prepared(gain) for gain in layer.gains_of(direction)]
         self.width = self.groups * self.hidden
-        self.w_rz, self.w_n = self.w_hh.split(2 * self.width)
-        biases: Any = (None, None) if self.b_hh is None else self.b_hh.split(2 * self.width)
+        self.rz_and_n = (2 * self.width, self.width)
+        self.w_rz, self.w_n = self.w_hh.split(self.rz_and_n)
+        biases: Any = (None, None) if self.b_hh is None else self.b_hh.split(self.rz_and_n)
         self.b_rz, self.b_n = biases
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -76,14 +77,14 @@ class Gates:
         """The pre-activations of the update gate and of the candidate."""
         if self.norm == "joint":
             joined = self.layer_norm(projected + self.linear(h, self.w_hh), self.gain_hh, self.b_ih)
-            r_pre, z_pre, c = plus(joined, self.b_hh).split(self.width, -1)
+            r_pre, z_pre, c = plus(joined, self.b_hh).chunk(3, -1)
             return z_pre, r_pre.sigmoid() * c
-        x_rz, x_n = projected.split(2 * self.width, -1)
+        x_rz, x_n = projected.split(self.rz_and_n, -1)
         if self.norm:
-            h_rz, h_n = self.layer_norm(self.linear(h, self.w_hh), self.gain_hh, self.b_hh).split(2 * self.width, -1)
+            h_rz, h_n = self.layer_norm(self.linear(h, self.w_hh), self.gain_hh, self.b_hh).split(self.rz_and_n, -1)
         else:
             h_rz, h_n = self.linear(h, self.w_rz, self.b_rz), None
-        r_pre, z_pre = (x_rz + h_rz).split(self.width, -1)
+        r_pre, z_pre = (x_rz + h_rz).chunk(2, -1)
         if not self.options.reset_after:
             return z_pre, x_n + self.linear(r_pre.sigmoid() * h, self.w_n, self.b_n)
         return z_pre, x_n + r_pre.sigmoid() * (self.linear(h, self.w_n, self.b_n) if h_n is None else h_n)

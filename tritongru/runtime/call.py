@@ -54,7 +54,7 @@ class PublicCall(PreparedCall):
         if self.tracer == "onnx":  # ours becomes one node, but only torch's is known to the exporters for packed input
             self.native = bool(settings.packed_rows)
             if self.native and not self.plain:
-                raise onnx.inexpressible("groups" if settings.groups > 1 else "offsets")
+                raise onnx.inexpressible_when_packed(settings, self.controlled or self.drops_state)
         else:
             self.native = self.plain and bool(self.fallback_reason) and (eager or dry_run.note is None)
 
