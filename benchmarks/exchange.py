@@ -50,7 +50,7 @@ def exchange_steps(slots, counters, steps, S: tl.constexpr):
             for chunk in gl.static_range(CHUNKS):
                 tiles = tiles + (gl.load(gl.multiple_of(slot, 16) + read + chunk * S.warps * BLOCK),)  # noqa: RUF005
         else:
-            tiles = poll(slot + read, CHUNKS, S.warps * BLOCK)
+            tiles = poll(slot + read, CHUNKS, S.warps * BLOCK, read.shape[1] // 4)
         total = tiles[0].to(gl.float32)
         for chunk in gl.static_range(1, CHUNKS):
             total += tiles[chunk].to(gl.float32)

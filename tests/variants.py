@@ -7,10 +7,10 @@ from tritongru.plan.problem import DTYPES, Variant
 
 
 def variant(precision, hidden, inputs=8, directions=1, features=(), bias=True, stored=None, **fields):
-    """`stored` is the dtype of the input and weights under autocast."""
+    """`stored` is the dtype of the input and weights under autocast. A form of LayerNorm counts as a feature."""
     dtype = DTYPES[precision]
-    names = ["w_ih", "w_hh", *["b_ih", "b_hh"] * bias]
-    dtypes = dict.fromkeys(["x", *names, *[f"{name}_reverse" for name in names] * (directions - 1)], stored or dtype)
+    names, suffixes = ["w_ih", "w_hh", *["b_ih", "b_hh"] * bias], ["", "_reverse"][:directions]
+    dtypes = dict.fromkeys(["x", *[name + suffix for name in names for suffix in suffixes]], stored or dtype)
     added = {
         "lengths": {"lengths": torch.int64},
         "packed": {"lengths": torch.int64, "offsets": torch.int64},
@@ -18,6 +18,11 @@ def variant(precision, hidden, inputs=8, directions=1, features=(), bias=True, s
         "state_decay": {"decay": dtype},
         "update_scale": {"scale": dtype},
         "reset_state": {"resets": torch.bool, "restored": dtype},
+        "state_mask": {"mask": dtype},
+        "separate": dict.fromkeys(
+            [f"gain_{name}{suffix}" for name in ("ih", "hh") for suffix in suffixes], stored or dtype
+        ),
+        "joint": dict.fromkeys([f"gain_hh{suffix}" for suffix in suffixes], stored or dtype),
     }
     for feature in features:
         dtypes |= added[feature]

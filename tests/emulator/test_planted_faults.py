@@ -77,7 +77,7 @@ FAULTS = {
         [("cluster.py", "first.data + odd * stage_bytes(S)", "first.data")], CLUSTER, "cluster race"
     ),
     "one mbarrier for both stages": Fault(
-        [("cluster.py", "odd * (8 * products_per_step(S))", "0"), ("cluster.py", "(step >> 1) & 1", "odd")],
+        [("cluster.py", "odd * (8 * mbarriers_per_stage(S))", "0"), ("cluster.py", "(step >> 1) & 1", "odd")],
         CLUSTER,
         "could count for the phase before",
     ),

@@ -36,7 +36,7 @@ def relay(source, exchange, target, S: tl.constexpr):
             words = gl.load((source + i * SIZE + word).to(gl.pointer_type(gl.uint32)))
             dialect.store_relaxed(exchange + i * SIZE + word, words)
     else:
-        tiles = dialect.poll(exchange + at, 3, SIZE)
+        tiles = dialect.poll(exchange + at, 3, SIZE, at.shape[1] // 4)
         for i in gl.static_range(3):
             gl.store(target + i * SIZE + at, tiles[i])
 
@@ -61,4 +61,4 @@ def wait_in_vain(target, S: tl.constexpr):
 def poll_strided(exchange, S: tl.constexpr):
     """Must not compile: a thread's elements are not side by side."""
     part, k, row = indices(8, 32, 8, gl.BlockedLayout([1, 1, 1], [1, 4, 8], [8, 1, 1], [1, 2, 0]))
-    dialect.poll(exchange + (part * 8 + row) * 32 + k, 1, 0)
+    dialect.poll(exchange + (part * 8 + row) * 32 + k, 1, 0, 8)

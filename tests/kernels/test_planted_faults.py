@@ -109,7 +109,7 @@ def test_a_buffer_that_is_not_refilled(monkeypatch):
 
 
 def test_a_value_that_looks_unwritten(plant):
-    plant(sharded.send, "gl.minimum(words, ceiling)", "words")
+    plant(sharded.publish, "gl.minimum(words, ceiling)", "words")
     case = Case("fp32", 30, rows=2, steps=2)
     case.hx.view(torch.int32)[0, 0, 0] = -1
     with pytest.raises(Exception, match="wait for ever"):

@@ -5,8 +5,10 @@
       cluster                 `sharded`'s way within a thread-block cluster
       fragments, scaling      their weights in tensor-core fragments, and fp32 as two fp16 terms
     streamed                  the `streamed` engine's time loop, and the one-step kernels
+      streamed_norm           what it keeps while LayerNorm's sums travel
     products                  the input projection and the weight gradients
     steps, cell               one step's loads, gate arithmetic and stores, for every engine
+    norm                      LayerNorm, within a step and outside the time loop
     sequence, operands        addresses and masks; the formats of a product's operands
     records, dialect, ptx     the kernels' arguments; the inline assembly
 

@@ -32,6 +32,7 @@ from .dialect import (
     load_mailbox,
     open_mailbox,
     store_to_cluster,
+    store_to_peers,
     wait_for_bytes,
 )
 from .records import Batch
@@ -52,6 +53,12 @@ class Mailbox(NamedTuple):
 def products_per_step(S: Spec) -> int:
     """A stage has an mbarrier for each product that waits in a step."""
     return 1 if S.reset_after else 2
+
+
+@triton.constexpr_function
+def mbarriers_per_stage(S: Spec) -> int:
+    """LayerNorm's shares have the second, since it never has two products."""
+    return 2 if S.norms else products_per_step(S)
 
 
 @triton.constexpr_function
@@ -97,7 +104,7 @@ def batch_row(batch: Batch, tile: Tile, column: Tile, S: tl.constexpr) -> Tile:
 @jit
 def initialise(batch: Batch, S: tl.constexpr) -> Mailbox:
     """`cluster_wait` must come between this and the first `send`."""
-    start = open_mailbox(S.mailbox_bytes, 2 * products_per_step(S))
+    start = open_mailbox(S.mailbox_bytes, 2 * mbarriers_per_stage(S))
     cluster_arrive()
     return Mailbox(start + HEADER, start, gl.to_tensor(0), own_rows(batch, S)[1])
 
@@ -105,7 +112,7 @@ def initialise(batch: Batch, S: tl.constexpr) -> Mailbox:
 @jit
 def at_step(first: Mailbox, step: Tile, S: tl.constexpr) -> Mailbox:
     odd = step & 1
-    mbarriers = first.mbarriers + odd * (8 * products_per_step(S))
+    mbarriers = first.mbarriers + odd * (8 * mbarriers_per_stage(S))
     return Mailbox(first.data + odd * stage_bytes(S), mbarriers, (step >> 1) & 1, first.rows)
 
 
@@ -142,7 +149,25 @@ def receive(
     STRIDE: tl.constexpr = S.k_warps * S.block_k * S.block_b
     ITEMSIZE: tl.constexpr = DTYPE.primitive_bitwidth // 8
     spare = gl.maximum(offsets // S.block_k % S.block_b - (box.rows - 1), 0)
-    return load_mailbox(box.data + (offsets - spare * S.block_k) * ITEMSIZE, COUNT, STRIDE, DTYPE)
+    return load_mailbox(box.data + (offsets - spare * S.block_k) * ITEMSIZE, COUNT, STRIDE, DTYPE, S.block_k // 4)
+
+
+@jit
+def exchange_shares(
+    box: Mailbox, words: Tiles, own: Tile, offsets: Tile, peer: Tile, row: Tile, S: tl.constexpr
+) -> Tiles:
+    """Send each (1, 1, row) tile to the words `own` of every peer, and return what arrives at `offsets`.
+
+    A spare column repeats the last row.
+    """
+    STRIDE: tl.constexpr = S.block_b * S.cluster
+    gl.static_assert(peer.shape[1] >= S.cluster, "each peer needs a thread")
+    wanted, ranks = (peer < S.cluster) & (row < box.rows), gl.minimum(peer, S.cluster - 1)
+    for i in gl.static_range(len(words)):
+        store_to_peers(box.data + (own + i * STRIDE) * 4, wanted, words[i], box.mbarriers + 8, ranks)
+    wait_for_bytes(box.mbarriers + 8, box.parity, box.rows * (len(words) * S.cluster * 4))
+    spare = gl.maximum(row - (box.rows - 1), 0)
+    return load_mailbox(box.data + (offsets - spare * S.cluster) * 4, len(words), STRIDE, gl.float32, 1)
 
 
 @jit

@@ -26,9 +26,11 @@ if INTERPRETED:
     from ..offline.cluster import load_mailbox as load_mailbox
     from ..offline.cluster import open_mailbox as open_mailbox
     from ..offline.cluster import store_to_cluster as store_to_cluster
+    from ..offline.cluster import store_to_peers as store_to_peers
     from ..offline.cluster import wait_for_bytes as wait_for_bytes
     from ..offline.interpreter import barrier, gl, jit, mma
     from ..offline.interpreter import exp2 as exp2
+    from ..offline.interpreter import inverse_sqrt as inverse_sqrt
     from ..offline.interpreter import keep_waiting as keep_waiting
     from ..offline.interpreter import opaque as opaque
     from ..offline.interpreter import poll as poll
@@ -50,6 +52,10 @@ else:
     @triton.jit
     def reciprocal(x: Tile) -> Tile:
         return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+    @triton.jit
+    def inverse_sqrt(x: Tile) -> Tile:
+        return tl.inline_asm_elementwise("rsqrt.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
     @triton.jit
     def round_tf32(x: Tile) -> Tile:
@@ -76,17 +82,18 @@ else:
         pointers: Tile,
         COUNT: tl.constexpr,
         STRIDE: tl.constexpr,
+        VECTOR: tl.constexpr,
         scale_pointers: Tile = None,
         SCALES: tl.constexpr = 0,
         SCALE_STRIDE: tl.constexpr = 0,
     ) -> Tiles:
         """Load the COUNT tiles at `pointers + i * STRIDE`, again and again until no 32-bit word has all bits set.
 
+        A thread holds runs of VECTOR neighbours along axis 1, and reads each in one load.
         SCALES tiles of fp32 at `scale_pointers + i * SCALE_STRIDE` follow them. A thread's run shares one such pointer.
         """
         DTYPE: tl.constexpr = pointers.dtype.element_ty
         WIDTH: tl.constexpr = DTYPE.primitive_bitwidth
-        VECTOR: tl.constexpr = pointers.shape[1] // 4
         RUNS: tl.constexpr = ptx.runs_held(gl.to_linear_layout(pointers.type.layout, pointers.shape), VECTOR)
         gl.static_assert(RUNS > 0, "a thread must hold one run of axis 1 after another, in order")
         return gl.inline_asm_elementwise(
@@ -151,15 +158,22 @@ else:
         )
 
     @jit
+    def store_to_peers(addresses: Tile, mask: Tile, words: Tile, mbarrier: Tile, ranks: Tile) -> None:
+        """Store each word in the program of its own rank, and count it there. No two threads may hold one element."""
+        arguments = [addresses, mask.to(gl.int32), words, mbarrier, ranks]
+        gl.inline_asm_elementwise(ptx.store_to_peers(), ptx.constraints(1, 5), arguments, gl.int32, False, 1)
+
+    @jit
     def wait_for_bytes(mbarrier: Tile, parity: Tile, count: Tile) -> None:
         """Until `count` bytes have arrived in this phase. The launch is aborted if they never do."""
         gl.inline_asm_elementwise(ptx.wait_for_bytes(), "=r,r,r,r", [mbarrier, parity, count], gl.int32, False, 1)
 
     @jit
-    def load_mailbox(addresses: Tile, COUNT: tl.constexpr, STRIDE: tl.constexpr, DTYPE: tl.constexpr) -> Tiles:
+    def load_mailbox(
+        addresses: Tile, COUNT: tl.constexpr, STRIDE: tl.constexpr, DTYPE: tl.constexpr, VECTOR: tl.constexpr
+    ) -> Tiles:
         """The COUNT tiles that lie STRIDE elements apart in this program's shared memory."""
         WIDTH: tl.constexpr = DTYPE.primitive_bitwidth
-        VECTOR: tl.constexpr = addresses.shape[1] // 4
         RUNS: tl.constexpr = ptx.runs_held(gl.to_linear_layout(addresses.type.layout, addresses.shape), VECTOR)
         gl.static_assert(RUNS == 1, "a thread must hold one run of axis 1, in order")
         return gl.inline_asm_elementwise(

@@ -2,9 +2,9 @@
 
 A program loads its weights once, keeps its tile of the state in registers, and then runs the steps. The `resident` and
 `sharded` modules say what a program owns, whom it waits for and when each is chosen. They differ in how an operand
-reaches the next product: each has a `Stage` that holds one step's operands, `send` to fill it, `receive` to read it and
-`collect` to turn the tensor cores' sums into a tile. The grid is (row tiles, shards of the units, directions),
-or as `cluster` describes it.
+reaches the next product: each has a `Stage` that holds one step's operands, `send` to fill it, `receive` to read it,
+`collect` to turn the tensor cores' sums into a tile, and `row_sums` for LayerNorm. The grid is (row tiles, shards of
+the units, directions), or as `cluster` describes it.
 """
 
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from .sequence import (
     load_initial,
     load_state,
     locate,
+    masked,
     of_direction,
     step_mask,
     store_state,
@@ -63,14 +64,24 @@ def products(w: Tiles, stage: Tiles, FIRST: tl.constexpr, COUNT: tl.constexpr, S
 
 
 @jit
+def row_sums(stage: Tiles, shares: Tiles, S: tl.constexpr) -> Tiles:
+    """The (1, row) sum of each tile over all of the layer's units."""
+    if S.engine == "resident":
+        return resident.row_sums(stage, shares, S)
+    else:
+        return sharded.row_sums(stage, shares, S)
+
+
+@jit
 def forward_step(h: Tile, x: Tiles, p: Program, coords: TileCoords, step: Tile, stages: Tiles, S: tl.constexpr) -> Tile:
     now = step_mask(p.batch, coords, step, S)
     recurrent = products(p.w, stages[0], 0, 3 if S.reset_after else 2, S)
     if not S.reset_after:
-        send(stages[0], 1, (steps.gated_state(h, recurrent[0], x, p.bias, now),), S)
+        send(stages[0], 1, (masked(steps.gated_state(h, recurrent[0], x, p.bias, now), p.batch, coords),), S)
         recurrent = recurrent + products(p.w, stages[0], 2, 1, S)
-    h, values = steps.forward(h, recurrent, x, p.bias, p.batch, coords, now, S)
-    send(stages[1], 0, (h,), S)
+    sums = row_sums(stages[0], steps.forward_shares(recurrent, x, S), S) if S.norms else ()
+    h, values = steps.forward(h, recurrent, x, p.bias, p.batch, coords, now, S, sums)
+    send(stages[1], 0, (masked(h, p.batch, coords),), S)
     steps.record_forward(values, p.batch, p.buffers, coords, step, S)
     return h
 
@@ -79,16 +90,21 @@ def forward_step(h: Tile, x: Tiles, p: Program, coords: TileCoords, step: Tile, 
 def backward_step(
     d_h: Tile, x: Tiles, p: Program, coords: TileCoords, step: Tile, stages: Tiles, S: tl.constexpr
 ) -> Tile:
-    now = step_mask(p.batch, coords, step, S)
-    d_h += products(p.w, stages[0], 0, 3 if S.reset_after else 2, S)[0]
+    now, x = step_mask(p.batch, coords, step, S), steps.restore_gates(x, p.bias, S)
+    d_h += masked(products(p.w, stages[0], 0, 3 if S.reset_after else 2, S)[0], p.batch, coords)
     d_h, d_z, d_n, controls = steps.backward(d_h, x, p.bias, now, S)
     if S.reset_after:
         d_h_n, d_r = steps.reset_backward(d_n, x, p.bias, now, S)
-        send(stages[1], 0, (d_r, d_z, d_h_n), S)
-        write(p.buffers.gates, S.slots.r, (d_r, d_z, d_n, d_h_n), coords, now, S)
+        operands = (d_r, d_z, d_h_n)
+        if S.norms:
+            sums = row_sums(stages[0], steps.backward_shares(operands, x, p.bias), S)
+            operands = steps.norm_backward(operands, sums, x, p.bias, S)
+        send(stages[1], 0, operands, S)
+        steps.record_gates((d_r, d_z, d_h_n), d_n, p.buffers, coords, now, S)
     else:
         send(stages[1], 1, (d_z, d_n), S)
-        through_reset, d_r = steps.reset_backward(products(p.w, stages[1], 2, 1, S)[0], x, p.bias, now, S)
+        d_gated = masked(products(p.w, stages[1], 2, 1, S)[0], p.batch, coords)
+        through_reset, d_r = steps.reset_backward(d_gated, x, p.bias, now, S)
         send(stages[1], 0, (d_r,), S)
         write(p.buffers.gates, S.slots.r, (d_r, d_z, d_n), coords, now, S)
         d_h += through_reset
@@ -120,7 +136,7 @@ def prefetch_coords(batch: Batch, coords: TileCoords, tile: Tile, S: tl.constexp
     column = gl.arange(0, prefetch_sectors(S), gl.SliceLayout(1, LAYOUT))[:, None] * sector(S)
     row = cluster.batch_row(batch, tile, gl.arange(0, S.block_b, gl.SliceLayout(0, LAYOUT))[None, :], S)
     unit = cluster.shard(S) * S.block_h + column % S.block_h
-    return locate(batch, coords.direction, unit, row, coords.start, coords.stop), column // S.block_h
+    return locate(batch, coords.direction, unit, row, coords.start, coords.stop, S), column // S.block_h
 
 
 @jit
@@ -139,7 +155,7 @@ def begin(state: Tile, p: Program, coords: TileCoords, stage: Tiles, S: tl.const
         send(stage, 0, (zero, zero, zero), S)
     else:
         state = steps.begin(state, p.batch, p.buffers, coords, S)
-        send(stage, 0, (state,), S)
+        send(stage, 0, (masked(state, p.batch, coords),), S)
     return state
 
 
@@ -151,7 +167,7 @@ def own_units(S: tl.constexpr) -> Tile:
 @jit
 def tile_coords(batch: Batch, direction: Tile, tile: Tile, start: Tile, stop: Tile, S: tl.constexpr) -> TileCoords:
     row = cluster.batch_row(batch, tile, gl.arange(0, S.block_b, gl.SliceLayout(0, tile_layout(S)))[None, :], S)
-    return locate(batch, direction, own_units(S), row, start, stop)
+    return locate(batch, direction, own_units(S), row, start, stop, S)
 
 
 @jit
@@ -215,7 +231,7 @@ def resident_gru(batch: Batch, buffers: Buffers, weights: Weights, S: tl.constex
     if S.block_b == 2 and S.block_h <= 64 and S.smem_tiles == 0:
         inputs = inputs + (steps.load_inputs(batch, buffers, coords, coords.start + 1, S),)
     state = load_initial(batch, buffers, coords, S)
-    scalings = resident.plan_scaling(weight_peaks, bias, state, batch, weights, S)
+    scalings = resident.plan_scaling(weight_peaks, bias, state, batch, coords, weights, S)
     # Each way to scale has a loop of its own, because a branch in the step would lie on its critical path.
     if len(scalings) == 1:
         state = resident_steps(state, inputs, p, coords, extras, scalings[0], S)

@@ -25,6 +25,11 @@ def count_try(result: str = "$0", tries: str = "$1", bits: int = 26) -> str:
 
 
 @triton.constexpr_function
+def vector_of(words: int) -> str:
+    return f".v{words}" if words > 1 else ""
+
+
+@triton.constexpr_function
 def poll(count: int, stride: int, vector: int, width: int, runs: int, scales: int, scale_stride: int) -> str:
     """Each thread rereads its share of some tiles until no 32-bit word in its warp is all ones.
 
@@ -48,7 +53,7 @@ def poll(count: int, stride: int, vector: int, width: int, runs: int, scales: in
     for i in range(count * runs):
         registers = ", ".join([f"${i * words + j}" for j in range(words)])
         offset = i // runs * stride * width // 8
-        loads += f"ld.relaxed.gpu.global.v{words}.b32 {{{registers}}}, [at{i % runs} + {offset}];\n"
+        loads += f"ld.relaxed.gpu.global{vector_of(words)}.b32 {{{registers}}}, [at{i % runs} + {offset}];\n"
     loaded = [*range(first_scale, first_pointer, vector), *range(first_scale)]
     folds = "".join([f"max.u32 seen, seen, ${i};\n" for i in loaded])
     return (
@@ -154,6 +159,16 @@ def store_to_cluster(count: int, stride: int, lanes: int, programs: int) -> str:
 
 
 @triton.constexpr_function
+def store_to_peers() -> str:
+    """The arguments are the address, the mask, the word, the mbarrier and the program's rank in the cluster."""
+    return (
+        "{ .reg .pred p; .reg .b32 data, counter; setp.ne.b32 p, $2, 0;\n"
+        "mapa.shared::cluster.u32 data, $1, $5; mapa.shared::cluster.u32 counter, $4, $5;\n"
+        "@p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [data], $3, [counter]; mov.b32 $0, 0; }"
+    )
+
+
+@triton.constexpr_function
 def constraints(outputs: int, inputs: int) -> str:
     return ",".join(["=r"] * outputs + ["r"] * inputs)
 
@@ -183,5 +198,5 @@ def load_mailbox(count: int, stride: int, vector: int, width: int) -> str:
     text = f"{{ .reg .b32 at; mov.b32 at, ${count * words};\n"
     for i in range(count):
         registers = ", ".join([f"${i * words + j}" for j in range(words)])
-        text += f"ld.shared.v{words}.b32 {{{registers}}}, [at + {i * stride * width // 8}];\n"
+        text += f"ld.shared{vector_of(words)}.b32 {{{registers}}}, [at + {i * stride * width // 8}];\n"
     return text + "}"

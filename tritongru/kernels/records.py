@@ -18,10 +18,12 @@ class Spec:
     hidden: int
     padded_hidden: int  # H, rounded up to whole tiles of the recurrent product's inputs
     operands: int  # H-wide operands that a step hands to the recurrent products
+    sums: int  # over all of a row's units, which LayerNorm needs in a step
     directions: int
     groups: int  # I and H are those of one group
     reverse: bool
     reset_after: bool
+    norms: int  # 1 for the joint form of LayerNorm, 2 for the separate one, else 0
     precision: str  # "fp16", "bf16", "tf32", "fp32" or "fp64"
     operand_format: str  # of this kernel's products: see `operands`
     backward: bool
@@ -63,6 +65,12 @@ class Positions(NamedTuple):
     batch_major: Scalar
 
 
+class Epsilon(NamedTuple):
+    """LayerNorm's, as the bits of an fp32, or of an fp64 for an fp64 layer. Triton would round a float argument."""
+
+    bits: Scalar
+
+
 class Batch(NamedTuple):
     steps: Scalar
     rows: Scalar
@@ -72,6 +80,8 @@ class Batch(NamedTuple):
     decay: Any
     scale: Any
     restored: Any = None
+    mask: Pointer = None  # (D, B, H): multiplies the operands of the recurrent products
+    norm_eps: Any = None  # Epsilon
 
 
 class Buffers(NamedTuple):
@@ -93,6 +103,8 @@ class Weights(NamedTuple):
     w_hh: Any
     b_ih: Any
     b_hh: Any
+    gain_ih: Any = None
+    gain_hh: Any = None  # also the one gain of the joint form
 
 
 class Scratch(NamedTuple):
@@ -101,3 +113,4 @@ class Scratch(NamedTuple):
     counters: Pointer
     weight_peaks: Any  # fp16x1, for each direction: (3H,), the largest magnitude in each row of W_hh
     direction: Scalar  # the first of this launch, if it does not take all of them
+    unnormalised: Pointer = None  # `streamed_norm`'s buffer

@@ -16,18 +16,20 @@ import triton.language as tl
 
 from .dialect import Spec, Tile, Tiles, barrier, gl, jit
 from .fragments import arrival_layout, chunks, in_unit_order, pairs_chunks, terms_in_columns
+from .norm import largest_factors, times
 from .operands import operand_dtype, to_operand
 from .records import Batch, Weights
 from .scaling import LOW_WEIGHT, fp16_terms, needs_small_states, scale_for, unscale, weight_inverses
-from .sequence import Biases
+from .sequence import Biases, TileCoords
 
 
 class Scaling(NamedTuple):
     """What the fp16x2 format needs to scale the state, and to undo both scales after the product."""
 
     weight_inverses: Tiles  # (unit, 1) for each gate
-    # Empty if the state's peaks count as 1. If each step finds them, it has the least that they count as: 0 or 1.
+    # Empty if the state's peaks count as `bound`. If each step finds them, it has the least that they count as: 0 or 1.
     least_peak: Tiles
+    bound: Tile  # 1, or the peak of a larger state mask
 
 
 class Stage(NamedTuple):
@@ -37,6 +39,7 @@ class Stage(NamedTuple):
     peaks: Tiles  # fp16x2, for each operand: each warp's peak of each row
     inverses: Tiles  # fp16x2, for each operand: the inverse of each row's scale
     scaling: Any
+    shares: Tiles  # LayerNorm, for each sum: its (part, row) shares
 
 
 @triton.constexpr_function
@@ -55,13 +58,18 @@ def operand_shape(S: Spec) -> list[int]:
 
 
 @triton.constexpr_function
-def peaks_layout(S: Spec) -> Any:
-    """(warp, row): a thread holds every warp's peak of the rows that it has in `tile_layout`."""
-    warp_bits = range(S.warps.bit_length() - 1)
-    registers = [[1 << i, 0] for i in warp_bits] + [[0, 1]] * (S.block_b == 8)
+def parts_layout(parts: int, S: Spec) -> Any:
+    """(part of the units, row): a thread holds every part of the rows that it has in `tile_layout`."""
+    registers = [[1 << i, 0] for i in range(parts.bit_length() - 1)] + [[0, 1]] * (S.block_b == 8)
     threads = [[0, S.block_b // 4], [0, S.block_b // 2], [0, 0], [0, 0], [0, 0]]
-    warps = [[0, 0] for _ in warp_bits]
-    return gl.DistributedLinearLayout(registers, threads, warps, [], [S.warps, S.block_b])
+    warps = [[0, 0] for _ in range(S.warps.bit_length() - 1)]
+    return gl.DistributedLinearLayout(registers, threads, warps, [], [parts, S.block_b])
+
+
+@triton.constexpr_function
+def sum_parts(S: Spec) -> int:
+    """The shares of a row's sum that pass through shared memory. Halving them adds a shuffle to the step's chain."""
+    return 8
 
 
 @jit
@@ -73,26 +81,41 @@ def warp_peaks(x: Tile, S: tl.constexpr) -> Tile:
 
 
 @jit
+def tile_peak(x: Tile, S: tl.constexpr) -> Tile:
+    return gl.max(gl.max(warp_peaks(x, S), 1), 0)
+
+
+@jit
 def anywhere(condition: Tile, S: tl.constexpr) -> Tile:
-    flags = gl.where(condition, gl.full([S.block_h, S.block_b], 1, gl.float32, tile_layout(S)), 0.0)
-    return gl.max(gl.max(warp_peaks(flags, S), 1), 0) > 0
+    return tile_peak(gl.where(condition, gl.full([S.block_h, S.block_b], 1, gl.float32, tile_layout(S)), 0.0), S) > 0
 
 
 @jit
 def plan_scaling(
-    weight_peaks: Tiles, bias: Biases, initial: Tile, batch: Batch, weights: Weights, S: tl.constexpr
+    weight_peaks: Tiles,
+    bias: Biases,
+    initial: Tile,
+    batch: Batch,
+    coords: TileCoords,
+    weights: Weights,
+    S: tl.constexpr,
 ) -> Tiles:
     """A `Scaling` that always serves. If a faster one may, it follows, and then the condition on which it does.
 
     A step mixes the state with a tanh, so one below 2 stays below 2, unless a control changes it.
     """
     if S.operand_format == "fp16x2":
-        small, inverses = anywhere(needs_small_states(weight_peaks, bias, S), S), weight_inverses(weight_peaks)
-        measured = Scaling(inverses, (1 - small.to(gl.float32),))
+        one = gl.cast(1.0, gl.float32)
+        bound = one if batch.mask is None else gl.maximum(tile_peak(coords.state_mask, S), one)
+        peaks = (weight_peaks[0] * bound, weight_peaks[1] * bound, weight_peaks[2] * bound)
+        if S.norms:
+            peaks = times(peaks, largest_factors(bias.gain_hh, batch, S))
+        small, inverses = anywhere(needs_small_states(peaks, bias, S), S), weight_inverses(weight_peaks)
+        measured = Scaling(inverses, (1 - small.to(gl.float32),), one)
         # Without biases `small` holds for any weights but zeros, so the kernel needs no branch.
         BOUNDED: tl.constexpr = batch.decay is None and batch.scale is None and batch.restored is None
         if BOUNDED and (weights.b_ih is not None or weights.b_hh is not None):
-            return measured, Scaling(inverses, ()), ~(small | anywhere(gl.abs(initial) >= 2, S))
+            return measured, Scaling(inverses, (), bound), ~(small | anywhere(gl.abs(initial) >= 2, S))
         else:
             return (measured,)
     else:
@@ -113,22 +136,25 @@ def allocate_stage(scaling: Tiles, S: tl.constexpr) -> Stage:
         if S.operand_format == "fp16x2":
             peaks = peaks + (gl.allocate_shared_memory(gl.float32, [S.warps, S.block_b], PLAIN),)
             inverses = inverses + (gl.allocate_shared_memory(gl.float32, [1, S.block_b], PLAIN),)
-    return Stage(operands, peaks, inverses, scaling)
+    shares = ()  # type: Tiles
+    for _ in gl.static_range(tl.constexpr(S.sums)):
+        shares = shares + (gl.allocate_shared_memory(gl.float32, [sum_parts(S), S.block_b], PLAIN),)
+    return Stage(operands, peaks, inverses, scaling, shares)
 
 
 @jit
-def peak_of_one(S: tl.constexpr) -> Tile:
-    return gl.full([1, S.block_b], 1, gl.float32, tile_layout(S))
+def assumed_peak(stage: Stage, S: tl.constexpr) -> Tile:
+    return gl.full([1, S.block_b], 1, gl.float32, tile_layout(S)) * stage.scaling.bound
 
 
 @jit
 def scaled_terms(stage: Stage, OPERAND: tl.constexpr, x: Tile, S: tl.constexpr) -> Tiles:
     """The tiles that carry x in the fp16x2 format."""
-    scale, _ = scale_for(peak_of_one(S))
+    scale, _ = scale_for(assumed_peak(stage, S))
     if len(stage.scaling.least_peak) > 0:
         stage.peaks[OPERAND].store(warp_peaks(x, S))
         barrier()
-        peak = gl.maximum(gl.max(stage.peaks[OPERAND].load(peaks_layout(S)), 0), stage.scaling.least_peak[0])
+        peak = gl.maximum(gl.max(stage.peaks[OPERAND].load(parts_layout(S.warps, S)), 0), stage.scaling.least_peak[0])
         peak = gl.convert_layout(peak, gl.SliceLayout(0, tile_layout(S)), assert_trivial=True)
         scale, inverse = scale_for(peak[None, :])
         stage.inverses[OPERAND].store(inverse)
@@ -194,7 +220,9 @@ def collect(stage: Stage, FIRST: tl.constexpr, OPERAND: tl.constexpr, sums: Tile
     """The (unit, row) products of the gates from FIRST on."""
     if S.operand_format == "fp16x2":
         MEASURED: tl.constexpr = len(stage.scaling.least_peak) > 0
-        state_inverse = stage.inverses[OPERAND].load(tile_layout(S)) if MEASURED else scale_for(peak_of_one(S))[1]
+        state_inverse = (
+            stage.inverses[OPERAND].load(tile_layout(S)) if MEASURED else scale_for(assumed_peak(stage, S))[1]
+        )
     products = ()  # type: Tiles
     for i in gl.static_range(len(sums)):
         product = own_share(sums[i], S)
@@ -202,3 +230,19 @@ def collect(stage: Stage, FIRST: tl.constexpr, OPERAND: tl.constexpr, sums: Tile
             product = unscale(product, stage.scaling.weight_inverses[FIRST + i], state_inverse)
         products = products + (product,)
     return products
+
+
+@jit
+def row_sums(stage: Stage, shares: Tiles, S: tl.constexpr) -> Tiles:
+    PARTS: tl.constexpr = sum_parts(S)
+    for i in gl.static_range(len(shares)):
+        # The axis is cut into two for the same reason as in `warp_peaks`.
+        stage.shares[i].store(
+            gl.sum(gl.sum(gl.reshape(shares[i], [PARTS, S.block_h // PARTS // 2, 2, S.block_b]), 2), 1)
+        )
+    barrier()
+    sums = ()  # type: Tiles
+    for i in gl.static_range(len(shares)):
+        total = gl.sum(stage.shares[i].load(parts_layout(PARTS, S)), 0)
+        sums = sums + (gl.convert_layout(total, gl.SliceLayout(0, tile_layout(S)), assert_trivial=True)[None, :],)
+    return sums

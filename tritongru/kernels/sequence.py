@@ -24,6 +24,7 @@ class TileCoords(NamedTuple):
     length: Tile  # 0 for a row past the batch; T + 1 for a length out of range
     start: Tile
     stop: Tile
+    state_mask: Tile
 
 
 class StepMask(NamedTuple):
@@ -40,6 +41,8 @@ class Biases(NamedTuple):
     z: Tile
     x_n: Tile
     h_n: Tile
+    gain_ih: Tiles  # LayerNorm's, for each gate, or empty
+    gain_hh: Tiles
 
 
 @triton.constexpr_function
@@ -82,8 +85,18 @@ def row_lengths(batch: Batch, row: Tile) -> Tile:
 
 
 @triton.jit
-def locate(batch: Batch, direction: Tile, unit: Tile, row: Tile, start: Tile, stop: Tile) -> TileCoords:
-    return TileCoords(direction, unit, row, row_lengths(batch, row), start, stop)
+def locate(batch: Batch, direction: Tile, unit: Tile, row: Tile, start: Tile, stop: Tile, S: tl.constexpr) -> Tiles:
+    coords = TileCoords(direction, unit, row, row_lengths(batch, row), start, stop, tl.cast(1.0, tl.float32))
+    if batch.mask is None:
+        return coords
+    else:
+        return TileCoords(direction, unit, row, coords.length, start, stop, load_state(batch.mask, batch, coords, S))
+
+
+@triton.jit
+def masked(x: Tile, batch: Batch, coords: TileCoords) -> Tile:
+    """An operand on its way into a forward product, or the result of a backward one."""
+    return x if batch.mask is None else x * coords.state_mask
 
 
 @triton.jit
@@ -188,10 +201,19 @@ def load_bias(pointers: Tiles, GATE: tl.constexpr, direction: Tile, unit: Tile, 
 
 
 @triton.jit
+def load_gains(pointers: Tiles, direction: Tile, unit: Tile, S: tl.constexpr) -> Tiles:
+    gains = ()  # type: Tiles
+    for gate in tl.static_range(0 if pointers is None else 3):
+        gains = gains + (load_bias(pointers, gate, direction, unit, S),)
+    return gains
+
+
+@triton.jit
 def load_biases(weights: Weights, direction: Tile, unit: Tile, S: tl.constexpr) -> Biases:
-    return Biases(
-        load_bias(weights.b_ih, 0, direction, unit, S) + load_bias(weights.b_hh, 0, direction, unit, S),
-        load_bias(weights.b_ih, 1, direction, unit, S) + load_bias(weights.b_hh, 1, direction, unit, S),
-        load_bias(weights.b_ih, 2, direction, unit, S),
-        load_bias(weights.b_hh, 2, direction, unit, S),
-    )
+    r = load_bias(weights.b_ih, 0, direction, unit, S) + load_bias(weights.b_hh, 0, direction, unit, S)
+    z = load_bias(weights.b_ih, 1, direction, unit, S) + load_bias(weights.b_hh, 1, direction, unit, S)
+    x_n, h_n = load_bias(weights.b_ih, 2, direction, unit, S), load_bias(weights.b_hh, 2, direction, unit, S)
+    if S.norms == 1:  # the reset gate multiplies all of the candidate
+        x_n, h_n = tl.cast(0.0, tl.float32), x_n + h_n
+    gain_ih, gain_hh = load_gains(weights.gain_ih, direction, unit, S), load_gains(weights.gain_hh, direction, unit, S)
+    return Biases(r, z, x_n, h_n, gain_ih, gain_hh)

@@ -7,7 +7,8 @@ With `Spec.cluster`, the same words travel as `cluster` describes, and none of w
 
 The exchange buffer is (step, direction, row tile, operand, input // block_k, row, input % block_k). In the fp16x1
 format a sender scales each row in groups of 16 units, and a stage ends with the inverses of those scales, in fp32, as
-(operand, group, row). The buffer's contract:
+(operand, group, row). With LayerNorm it then holds each program's shares of the rows' sums, in fp32, as
+(sum, row, program). The buffer's contract:
 - Every access is a relaxed one of whole 32-bit words, at GPU scope. The PTX memory model makes those atomic only
   against accesses of the same size, so two 16-bit values travel as one word.
 - Before each launch every bit of it is set, and `send` never writes a word with that pattern.
@@ -68,10 +69,22 @@ def is_scaled(S: Spec) -> bool:
 
 
 @triton.constexpr_function
-def stage_size(S: Spec) -> int:
-    """In elements of the exchange buffer. Operands that are always sent together share their scales."""
+def shares_offset(S: Spec) -> int:
+    """The elements of a stage's operands and scales. Operands that are always sent together share their scales."""
     scale_sets = 0 if S.operand_format != "fp16x1" else 1 if S.reset_after else S.operands
     return S.operands * operand_size(S) + scale_sets * 2 * operand_size(S) // SCALE_GROUP
+
+
+@triton.constexpr_function
+def shards(S: Spec) -> int:
+    return S.padded_hidden // S.block_h
+
+
+@triton.constexpr_function
+def stage_size(S: Spec) -> int:
+    """In elements of the exchange buffer."""
+    shares = S.sums * S.block_b * shards(S) * units_per_word(S)
+    return shares_offset(S) + (shares if S.engine == "sharded" else 0)
 
 
 @triton.constexpr_function
@@ -163,6 +176,20 @@ def own_scales(start: Tile, OPERAND: tl.constexpr, S: tl.constexpr) -> Tile:
     return scale_pointers(start, OPERAND, gl.program_id(1) * (S.block_h // GROUP) + group, row, S)
 
 
+@triton.constexpr_function
+def shares_layout(held: int, S: Spec) -> Any:
+    """(1, unit or program, row), with the rows in the threads that have them in `tile_layout`."""
+    across = S.block_h // units_held(S)
+    return gl.BlockedLayout([1, held, 1], [1, across, 32 // across], [1, 1, S.warps], [1, 2, 0])
+
+
+@jit
+def share_offsets(program: Tile, S: tl.constexpr) -> Tile:
+    """The words (1, program, row) of a stage that hold the shares of the first sum."""
+    _, _, row = indices(1, 1, S.block_b, shares_layout(1, S))
+    return shares_offset(S) // units_per_word(S) + row * shards(S) + program
+
+
 @jit
 def prefetch_stage(start: Tile, wanted: Tile, S: tl.constexpr) -> None:
     """The layer's other traffic may have pushed a later stage out of L2 since it was filled."""
@@ -172,6 +199,9 @@ def prefetch_stage(start: Tile, wanted: Tile, S: tl.constexpr) -> None:
     if S.operand_format == "fp16x1":
         for operand in gl.static_range(1 if S.reset_after else tl.constexpr(S.operands)):
             prefetch(own_scales(start, operand, S), wanted)
+    for i in gl.static_range(tl.constexpr(S.sums)):
+        own_shares = share_offsets(cluster.shard(S), S) + i * S.block_b * shards(S)
+        prefetch(start.to(gl.pointer_type(gl.float32)) + own_shares, wanted)
 
 
 @jit
@@ -202,6 +232,13 @@ def scale_groups(stage: Stage, FIRST: tl.constexpr, values: Tiles, S: tl.constex
 
 
 @jit
+def publish(pointers: Tile, words: Tile, LAYOUT: tl.constexpr) -> None:
+    # A word with all bits set holds NaNs, and so does the pattern just below it.
+    ceiling = gl.full(words.shape, 2**32 - 2, gl.uint32, LAYOUT)
+    store_relaxed(pointers, gl.minimum(words, ceiling))
+
+
+@jit
 def send(stage: Stage, FIRST: tl.constexpr, values: Tiles, S: tl.constexpr) -> None:
     if S.operand_format == "fp16x1":
         TOGETHER: tl.constexpr = len(values) if S.reset_after else 1
@@ -218,9 +255,7 @@ def send(stage: Stage, FIRST: tl.constexpr, values: Tiles, S: tl.constexpr) -> N
         if S.cluster:
             packed = packed + (words,)
         else:
-            # A word with all bits set holds NaNs, and so does the pattern just below it.
-            ceiling = gl.full(words.shape, 2**32 - 2, gl.uint32, word_layout(S))
-            store_relaxed(pointers + (FIRST + i) * operand_size(S), gl.minimum(words, ceiling))
+            publish(pointers + (FIRST + i) * operand_size(S), words, word_layout(S))
     if S.cluster:
         cluster.send(stage.exchange, FIRST, pointers, packed, exchange_dtype(S), S)
     # Frees the partial sums' buffers while the values travel. The compiler would put this after the next product.
@@ -238,7 +273,7 @@ def receive(stage: Stage, FIRST: tl.constexpr, COUNT: tl.constexpr, S: tl.conste
     if S.operand_format == "fp16x1":
         SCALES: tl.constexpr = chunks(S) if S.reset_after else TILES
         scales_at = scale_pointers(stage.exchange, FIRST, (k_warp * S.block_k + k) // GROUP, row, S)
-        tiles = poll(stage.exchange + offsets, TILES, STRIDE, scales_at, SCALES, STRIDE // GROUP)
+        tiles = poll(stage.exchange + offsets, TILES, STRIDE, S.block_k // 4, scales_at, SCALES, STRIDE // GROUP)
         inverses = tiles[TILES:]
         inverse = peak_of(inverses)[:, None, :]
         stage.partials.state_inverse.store(inverse)
@@ -248,7 +283,7 @@ def receive(stage: Stage, FIRST: tl.constexpr, COUNT: tl.constexpr, S: tl.conste
         if S.cluster:
             tiles = cluster.receive(stage.exchange, FIRST, offsets, TILES, exchange_dtype(S), S)
         else:
-            tiles = poll(stage.exchange + offsets, TILES, STRIDE)
+            tiles = poll(stage.exchange + offsets, TILES, STRIDE, S.block_k // 4)
         if S.operand_format == "fp16x2":
             scale, inverse = scale_for(peak_of(tiles)[:, None, :])
             stage.partials.state_inverse.store(inverse)
@@ -279,3 +314,35 @@ def collect(stage: Stage, FIRST: tl.constexpr, sums: Tiles, S: tl.constexpr) -> 
             product = gl.sum(partial_sums, 0)
         products = products + (product,)
     return products
+
+
+@triton.constexpr_function
+def shard_slots(S: Spec) -> int:
+    return 1 << (shards(S) - 1).bit_length()
+
+
+@jit
+def row_sums(stage: Stage, shares: Tiles, S: tl.constexpr) -> Tiles:
+    """A second exchange in the step. Every program adds all the shares in the same order, and so gets the same sums."""
+    LAYOUT: tl.constexpr = shares_layout(1, S)
+    STRIDE: tl.constexpr = S.block_b * shards(S)
+    words, own = (), share_offsets(cluster.shard(S), S)  # type: Tiles, Tile
+    for i in gl.static_range(len(shares)):
+        tile = gl.reshape(shares[i], [1, S.block_h, S.block_b])
+        total = gl.sum(gl.convert_layout(tile, shares_layout(units_held(S), S), assert_trivial=True), 1)[:, None, :]
+        words = words + (gl.convert_layout(total, LAYOUT, assert_trivial=True).to(gl.uint32, bitcast=True),)
+    _, program, row = indices(1, shard_slots(S), S.block_b, LAYOUT)
+    offsets = share_offsets(gl.minimum(program, shards(S) - 1), S)
+    if S.cluster:
+        _, peer, _ = indices(1, S.block_h // units_held(S), S.block_b, LAYOUT)
+        received = cluster.exchange_shares(stage.exchange, words, own, offsets, peer, row, S)
+    else:
+        start = stage.exchange.to(gl.pointer_type(gl.float32))
+        for i in gl.static_range(len(words)):
+            publish(start + own + i * STRIDE, words[i], LAYOUT)
+        received = poll(start + offsets, len(words), STRIDE, 1)
+    sums = ()  # type: Tiles
+    for i in gl.static_range(len(words)):
+        total = gl.sum(gl.where(program < shards(S), received[i], 0.0), 1)
+        sums = sums + (gl.convert_layout(total, tile_layout(S), assert_trivial=True),)
+    return sums

@@ -4,6 +4,9 @@ A step ends by handing the next product its operands, and the next step begins w
 the next step's reset and decay at its end, and backward finishes the previous step at its beginning, with one extra
 step after the last, in which no element is live.
 
+With LayerNorm a step pauses once, for sums over all units of a row. The engine takes each unit's shares from
+`forward_shares` or `backward_shares`, adds them up in its own way, and passes the sums on.
+
 `core.slots` lists what forward saves and what backward writes.
 """
 
@@ -12,7 +15,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from . import cell
+from . import cell, norm
 from .dialect import Tile, Tiles, prefetch
 from .records import Batch, Buffers, Weights
 from .sequence import (
@@ -22,6 +25,7 @@ from .sequence import (
     address,
     blank_padding,
     is_reverse,
+    masked,
     of_direction,
     step_mask,
     widen,
@@ -44,6 +48,8 @@ class ForwardInputs(NamedTuple):
 
 
 class BackwardInputs(NamedTuple):
+    """With LayerNorm, the first four are valid only after `restore_gates`."""
+
     r_pre: Tile
     z_pre: Tile
     n_pre: Tile
@@ -53,6 +59,7 @@ class BackwardInputs(NamedTuple):
     scale: Tile
     previous: Entry
     undecayed: Tile
+    normalised: Tiles  # LayerNorm's triples, each followed by its 1 / std: the recurrent product's, then the input's
 
 
 @triton.jit
@@ -108,7 +115,13 @@ def load_inputs(batch: Batch, buffers: Buffers, coords: TileCoords, step: Tile, 
             saved_before = address(buffers.saved, coords, before.origin, H, S)
             undecayed = tl.load(saved_before + S.slots.undecayed * H, before.live, 0.0)
         entry = load_entry(batch, coords, before, S)
-        return BackwardInputs(gates[0], gates[1], gates[2], gated, h, d_output, scale, entry, undecayed)
+        normalised = (gates + (gated,),) if S.norms else ()  # type: Tiles
+        if S.norms == 2:
+            projection = ()  # type: Tiles
+            for i in tl.static_range(3):
+                projection = projection + (tl.load(at + (S.slots.input_norm + i) * H, now.live, 0.0),)
+            normalised = normalised + (projection,)
+        return BackwardInputs(gates[0], gates[1], gates[2], gated, h, d_output, scale, entry, undecayed, normalised)
     else:
         return ForwardInputs(gates, scale, load_entry(batch, coords, step_mask(batch, coords, step + 1, S), S))
 
@@ -190,6 +203,47 @@ def gated_state(h: Tile, r_product: Tile, x: ForwardInputs, bias: Biases, now: S
 
 
 @triton.jit
+def norm_inputs(products: Tiles, x: ForwardInputs, S: tl.constexpr) -> Tiles:
+    """The triple that each norm takes."""
+    if S.norms == 1:
+        return ((products[0] + widen(x.gates[0]), products[1] + widen(x.gates[1]), products[2] + widen(x.gates[2])),)
+    else:
+        return products, x.gates
+
+
+@triton.jit
+def forward_shares(products: Tiles, x: ForwardInputs, S: tl.constexpr) -> Tiles:
+    triples, shares = norm_inputs(products, x, S), ()  # type: Tiles, Tiles
+    for i in tl.static_range(len(triples)):
+        shares = shares + (norm.inner(triples[i], triples[i]),)
+    return shares
+
+
+@triton.jit
+def apply_gains(normalised: Tiles, bias: Biases, S: tl.constexpr) -> Tiles:
+    """What takes the places of the recurrent products and of the input projection."""
+    zero = tl.cast(0.0, tl.float32)
+    projection = (zero, zero, zero) if S.norms == 1 else norm.times(normalised[1], bias.gain_ih)
+    return norm.times(normalised[0], bias.gain_hh), projection
+
+
+@triton.jit
+def pre_activations(h: Tile, products: Tiles, projection: Tiles, bias: Biases, S: tl.constexpr) -> Tiles:
+    """Those of r, z and n, then the candidate's recurrent term, and the reset gate's result."""
+    r_pre, z_pre, h_n = widen(projection[0]) + products[0], widen(projection[1]) + products[1], products[2] + bias.h_n
+    gated = cell.reset(h_n if S.reset_after else h, r_pre, bias.r)
+    return r_pre, z_pre, widen(projection[2]) + bias.x_n + (gated if S.reset_after else h_n), h_n, gated
+
+
+@triton.jit
+def blank_all(values: Tiles, now: StepMask, S: tl.constexpr) -> Tiles:
+    blanked = ()  # type: Tiles
+    for i in tl.static_range(len(values)):
+        blanked = blanked + (blank_padding(values[i], now, S),)
+    return blanked
+
+
+@triton.jit
 def forward(
     h: Tile,
     products: Tiles,
@@ -199,17 +253,26 @@ def forward(
     coords: TileCoords,
     now: StepMask,
     S: tl.constexpr,
+    sums: Tiles = None,
 ) -> Tiles:
     """Returns the state that enters the next step, and the values for `record_forward`."""
-    r_pre, z_pre, h_n = widen(x.gates[0]) + products[0], widen(x.gates[1]) + products[1], products[2] + bias.h_n
-    gated = cell.reset(h_n if S.reset_after else h, r_pre, bias.r)
-    n_pre = widen(x.gates[2]) + bias.x_n + (gated if S.reset_after else h_n)
+    projection = x.gates
+    if S.norms:
+        triples, normalised = norm_inputs(products, x, S), ()  # type: Tiles, Tiles
+        for i in tl.static_range(len(triples)):
+            normalised = normalised + (norm.normalise(triples[i], sums[i], batch, S),)
+        products, projection = apply_gains(normalised, bias, S)
+    r_pre, z_pre, n_pre, h_n, gated = pre_activations(h, products, projection, bias, S)
     output = cell.update(h, z_pre, bias.z, n_pre, widen(x.scale), S)
     output = tl.where(now.live, output, h)
     entering, undecayed = enter(output, x.next)
-    candidate_term = h_n if S.reset_after else blank_padding(gated, now, S)
-    saved = (r_pre, z_pre, n_pre, candidate_term, blank_padding(h, now, S))
-    return entering, (blank_padding(output, now, S), saved, undecayed)
+    if S.norms:
+        saved = blank_all(normalised[0] + (h,) + (normalised[1] if S.norms == 2 else ()), now, S)
+    else:
+        candidate_term = h_n if S.reset_after else blank_padding(masked(gated, batch, coords), now, S)
+        saved = (r_pre, z_pre, n_pre, candidate_term, blank_padding(h, now, S))
+    operand = blank_padding(masked(h, batch, coords), now, S)
+    return entering, (blank_padding(output, now, S), saved, undecayed, operand)
 
 
 @triton.jit
@@ -223,6 +286,19 @@ def record_forward(
         write(buffers.saved, S.slots.r, values[1], coords, now, S)
         if batch.decay is not None:
             write(buffers.saved, S.slots.undecayed, (values[2],), coords, step_mask(batch, coords, step + 1, S), S)
+        if batch.mask is not None:
+            write(buffers.saved, S.slots.operand, (values[3],), coords, now, S)
+
+
+@triton.jit
+def restore_gates(x: BackwardInputs, bias: Biases, S: tl.constexpr) -> BackwardInputs:
+    """With LayerNorm, forward saves the normalised values in place of the pre-activations."""
+    if S.norms:
+        products, projection = apply_gains(x.normalised, bias, S)
+        r_pre, z_pre, n_pre, h_n, _ = pre_activations(x.h, products, projection, bias, S)
+        return BackwardInputs(r_pre, z_pre, n_pre, h_n, x.h, x.d_output, x.scale, x.previous, x.undecayed, x.normalised)
+    else:
+        return x
 
 
 @triton.jit
@@ -251,6 +327,34 @@ def reset_backward(gradient: Tile, x: BackwardInputs, bias: Biases, now: StepMas
     if not S.reset_after:
         gradient = tl.where(now.live, gradient, 0.0)
     return cell.reset_backward(gradient, widen(x.gated), widen(x.r_pre), bias.r)
+
+
+@triton.jit
+def backward_shares(d_products: Tiles, x: BackwardInputs, bias: Biases) -> Tiles:
+    return (norm.inner(d_products, norm.times(x.normalised[0], bias.gain_hh)),)
+
+
+@triton.jit
+def norm_backward(d_products: Tiles, sums: Tiles, x: BackwardInputs, bias: Biases, S: tl.constexpr) -> Tiles:
+    """From the gradients of the recurrent products after their norm and gain, to those before."""
+    gradients, saved, results = norm.times(d_products, bias.gain_hh), x.normalised[0], ()  # type: Tiles, Tiles, Tiles
+    for i in tl.static_range(3):
+        results = results + (norm.normalise_backward(gradients[i], saved[i], saved[3], sums[0], S),)
+    return results
+
+
+@triton.jit
+def record_gates(
+    d_products: Tiles, d_n: Tile, buffers: Buffers, coords: TileCoords, now: StepMask, S: tl.constexpr
+) -> None:
+    """Where the reset comes after the product. Each norm gets a triple of its own."""
+    d_r, d_z, d_h_n = d_products
+    if S.norms == 1:
+        write(buffers.gates, S.slots.r, d_products, coords, now, S)
+    elif S.norms == 2:
+        write(buffers.gates, S.slots.r, (d_r, d_z, d_n, d_r, d_z, d_h_n), coords, now, S)
+    else:
+        write(buffers.gates, S.slots.r, (d_r, d_z, d_n, d_h_n), coords, now, S)
 
 
 @triton.jit

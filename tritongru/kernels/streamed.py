@@ -13,7 +13,7 @@ The grid is (row tiles, splits, directions). Tiles are (row, unit).
 import triton
 import triton.language as tl
 
-from . import steps
+from . import steps, streamed_norm
 from .dialect import Spec, Tile, Tiles, keep_waiting
 from .operands import dot, for_projection, is_operand, load_matrix, to_operand, zeros
 from .products import shuffled, shuffled_rows, unshuffled
@@ -25,6 +25,7 @@ from .sequence import (
     load_initial,
     load_state,
     locate,
+    masked,
     of_direction,
     step_mask,
     store_state,
@@ -54,7 +55,7 @@ def grid_barrier(counters: Tile, epoch: Tile, S: tl.constexpr) -> None:
 def tile_coords(batch: Batch, first_unit: Tile, WIDTH: tl.constexpr, S: tl.constexpr) -> TileCoords:
     row = tl.program_id(0) * S.block_b + tl.arange(0, S.block_b)[:, None]
     unit = tl.multiple_of(first_unit, WIDTH) + tl.arange(0, WIDTH)[None, :]
-    return locate(batch, tl.program_id(2), unit, row, tl.cast(0, tl.int32), batch.steps)
+    return locate(batch, tl.program_id(2), unit, row, tl.cast(0, tl.int32), batch.steps, S)
 
 
 @triton.jit
@@ -157,19 +158,25 @@ def forward_phase(
 ) -> None:
     batch, buffers, weights = call
     now = step_mask(batch, coords, step, S)
-    GATES: tl.constexpr = 1 if not LAST else 3 if S.reset_after else 2
-    recurrent = forward_products(0, GATES, scratch.exchange, step, weights, coords, S)
+    GATES: tl.constexpr = 3 if S.reset_after else 2 if LAST else 1
+    if S.norms and LAST:
+        recurrent, sums = streamed_norm.load(scratch.unnormalised, coords, S)
+    else:
+        recurrent, sums = forward_products(0, GATES, scratch.exchange, step, weights, coords, S), ()
     if LAST and not S.reset_after:
         recurrent = recurrent + forward_products(2, 1, scratch.exchange, step, weights, coords, S)
     x, bias = steps.load_inputs(batch, buffers, coords, step, S), load_biases(weights, coords.direction, coords.unit, S)
     h = load_state(scratch.carry, batch, coords, S)
     if LAST:
-        h, values = steps.forward(h, recurrent, x, bias, batch, coords, now, S)
-        send(scratch.exchange, step + 1, 0, (h,), coords, S)
+        h, values = steps.forward(h, recurrent, x, bias, batch, coords, now, S, sums)
+        send(scratch.exchange, step + 1, 0, (masked(h, batch, coords),), coords, S)
         carry_state(h, step == batch.steps - 1, batch, buffers, scratch, coords, S)
         steps.record_forward(values, batch, buffers, coords, step, S)
+    elif S.norms:
+        streamed_norm.store(scratch.unnormalised, recurrent, steps.forward_shares(recurrent, x, S), coords, S)
     else:
-        send(scratch.exchange, step, 1, (steps.gated_state(h, recurrent[0], x, bias, now),), coords, S)
+        gated = masked(steps.gated_state(h, recurrent[0], x, bias, now), batch, coords)
+        send(scratch.exchange, step, 1, (gated,), coords, S)
 
 
 @triton.jit
@@ -184,13 +191,18 @@ def backward_phase(
         total = backward_product(0, 2 + S.reset_after, scratch.exchange, step, weights, coords, S)
     x, bias = steps.load_inputs(batch, buffers, coords, step, S), load_biases(weights, coords.direction, coords.unit, S)
     d_h = load_state(scratch.carry, batch, coords, S)
+    total, x = masked(total, batch, coords), steps.restore_gates(x, bias, S)
     if FIRST:
         d_h, d_z, d_n, controls = steps.backward(d_h + total, x, bias, now, S)
         steps.record_controls(controls, batch, buffers, coords, step, S)
         if S.reset_after:
             d_h_n, d_r = steps.reset_backward(d_n, x, bias, now, S)
-            send(scratch.exchange, step + 1, 0, (d_r, d_z, d_h_n), coords, S)
-            write(buffers.gates, S.slots.r, (d_r, d_z, d_n, d_h_n), coords, now, S)
+            operands = (d_r, d_z, d_h_n)
+            if S.norms:
+                streamed_norm.store(scratch.unnormalised, operands, steps.backward_shares(operands, x, bias), coords, S)
+            else:
+                send(scratch.exchange, step + 1, 0, operands, coords, S)
+            steps.record_gates(operands, d_n, buffers, coords, now, S)
         else:
             send(scratch.exchange, step + 1, 1, (d_z, d_n), coords, S)
             write(buffers.gates, S.slots.z, (d_z, d_n), coords, now, S)
@@ -200,6 +212,14 @@ def backward_phase(
         write(buffers.gates, S.slots.r, (d_r,), coords, now, S)
         d_h += through_reset
     carry_state(d_h, step == batch.steps, batch, buffers, scratch, coords, S)
+
+
+@triton.jit
+def norm_backward_phase(call: Tiles, scratch: Scratch, coords: TileCoords, step: Tile, S: tl.constexpr) -> None:
+    batch, buffers, weights = call
+    x, bias = steps.load_inputs(batch, buffers, coords, step, S), load_biases(weights, coords.direction, coords.unit, S)
+    d_products, sums = streamed_norm.load(scratch.unnormalised, coords, S)
+    send(scratch.exchange, step + 1, 0, steps.norm_backward(d_products, sums, x, bias, S), coords, S)
 
 
 @triton.jit
@@ -214,15 +234,15 @@ def carry_state(
 
 @triton.jit
 def streamed_gru(batch: Batch, buffers: Buffers, weights: Weights, scratch: Scratch, S: tl.constexpr) -> None:
-    """All steps. A step has one phase, or two when the reset comes before the product."""
-    PHASES: tl.constexpr = 1 if S.reset_after else 2
+    """All steps. A step has one phase, or two with LayerNorm or when the reset comes before the product."""
+    PHASES: tl.constexpr = 2 if S.norms else 1 if S.reset_after else 2
     first, stride = tl.program_id(1) * S.block_h, tl.num_programs(1) * S.block_h
     for unit in range(first, S.padded_hidden, stride):
         coords = tile_coords(batch, tl.cast(unit, tl.int32), S.block_h, S)
         state = load_initial(batch, buffers, coords, S)
         if not S.backward:
             state = steps.begin(state, batch, buffers, coords, S)
-            send(scratch.exchange, coords.start, 0, (state,), coords, S)
+            send(scratch.exchange, coords.start, 0, (masked(state, batch, coords),), coords, S)
         store_state(scratch.carry, state, batch, coords, S)
     for index in range(batch.steps + S.backward):
         step = tl.cast(index, tl.int32)
@@ -231,7 +251,9 @@ def streamed_gru(batch: Batch, buffers: Buffers, weights: Weights, scratch: Scra
             # Addresses that the compiler hoisted out of this loop would spill.
             for unit in tl.range(first, S.padded_hidden, stride, disable_licm=True):
                 coords = tile_coords(batch, tl.cast(unit, tl.int32), S.block_h, S)
-                if S.backward:
+                if S.backward and S.norms and phase == 1:
+                    norm_backward_phase((batch, buffers, weights), scratch, coords, step, S)
+                elif S.backward:
                     backward_phase(phase == 0, (batch, buffers, weights), scratch, coords, step, S)
                 else:
                     forward_phase(phase == PHASES - 1, (batch, buffers, weights), scratch, coords, step, S)
@@ -283,14 +305,15 @@ def streamed_step(batch: Batch, buffers: Buffers, weights: Weights, S: tl.conste
     tl.static_assert(S.decay_width == 0)
     rows = tile_coords(batch, coords.start, 1, S)
     kept = steps.load_entry(batch, rows, step_mask(batch, rows, rows.start, S), S).reset == 0
-    AS_LOADED: tl.constexpr = batch.restored is None and is_operand(buffers.initial.dtype.element_ty, S)
+    UNCHANGED: tl.constexpr = batch.restored is None and batch.mask is None
+    AS_LOADED: tl.constexpr = UNCHANGED and is_operand(buffers.initial.dtype.element_ty, S)
     for k in range(0, S.hidden, S.block_k):
         source = tile_coords(batch, tl.cast(k, tl.int32), S.block_k, S)
         operand = load_state(buffers.initial, batch, source, S, kept & (buffers.has_initial != 0))
         if batch.restored is not None:
             entry = steps.load_entry(batch, source, step_mask(batch, source, source.start, S), S)
             operand, _ = steps.enter(operand, entry)
-        recurrent = accumulate(recurrent, operand, w_hh, k, S.hidden, coords, S, AS_LOADED)
+        recurrent = accumulate(recurrent, masked(operand, batch, source), w_hh, k, S.hidden, coords, S, AS_LOADED)
     inputs = steps.ForwardInputs(projected, steps.load_scale(batch, coords, now, S), steps.no_entry())
     h = steps.begin(h, batch, buffers, coords, S)
     bias = load_biases(weights, coords.direction, coords.unit, S)
@@ -303,7 +326,7 @@ def streamed_step(batch: Batch, buffers: Buffers, weights: Weights, S: tl.conste
 def only_step(batch: Batch, first_unit: Tile, WIDTH: tl.constexpr, S: tl.constexpr) -> TileCoords:
     """With constant bounds, the compiler drops every load and gate of the steps before and after."""
     at = tile_coords(batch, tl.cast(first_unit, tl.int32), WIDTH, S)
-    return TileCoords(at.direction, at.unit, at.row, at.length, at.start, tl.cast(1, tl.int32))
+    return TileCoords(at.direction, at.unit, at.row, at.length, at.start, tl.cast(1, tl.int32), at.state_mask)
 
 
 @triton.jit
@@ -345,6 +368,7 @@ def streamed_step_backward(batch: Batch, buffers: Buffers, weights: Weights, cou
             total = dot(to_operand(gradient, S), tile, total, S, is_operand(gradient.dtype, S))
         # The update's own share is computed again, since storing it would round it or take memory.
         direct = go_back(load_initial(batch, buffers, coords, S), call, coords, coords.start, S)[0]
-        d_h, _gradients, controls = go_back(direct + unshuffled(total, S), call, coords, coords.stop, S)
+        d_entering = direct + masked(unshuffled(total, S), batch, coords)
+        d_h, _gradients, controls = go_back(d_entering, call, coords, coords.stop, S)
         steps.record_controls(controls, batch, buffers, coords, coords.stop, S)
         store_state(buffers.final, d_h, batch, coords, S)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.layer import Layer, Options, record
-from ..kernels.records import Batch, Strided, Weights
+from ..kernels.records import Batch, Epsilon, Strided, Weights
 
 
 def dense_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -91,8 +91,8 @@ def buffer_strides(columns: int, layer: Layer, batch_major: bool) -> tuple[Any, 
 class LayerArguments:
     """The `Batch` and `Weights` of a layer."""
 
-    def __init__(self, layer: Layer) -> None:
-        self.extent, self.bidirectional = layer.extent(), layer.directions == 2
+    def __init__(self, layer: Layer, norm_eps: Epsilon | None) -> None:
+        self.extent, self.bidirectional, self.norm_eps = layer.extent(), layer.directions == 2, norm_eps
         self.copied = [
             name for name in DENSE_FIELDS if (info := getattr(layer, name)) is not None and not is_dense(info)
         ]
@@ -100,8 +100,8 @@ class LayerArguments:
         self.decay = layer.decay and SequenceArgument(layer.decay, layer.groups)
         self.scale = layer.scale and SequenceArgument(layer.scale, layer.groups, per_direction=True)
         self.restored = layer.restored and SequenceArgument(layer.restored, layer.groups, per_direction=True)
-        controlled = layer.lengths or layer.resets or layer.decay or layer.scale
-        self.batch = None if controlled else Batch(*self.extent, None, None, None, None, None)
+        controlled = layer.lengths or layer.resets or layer.decay or layer.scale or layer.mask
+        self.batch = None if controlled else Batch(*self.extent, None, None, None, None, None, None, None, norm_eps)
 
     def bind(self, layer: Any) -> tuple[Batch, Weights]:
         if self.copied:
@@ -114,16 +114,18 @@ class LayerArguments:
             self.decay and self.decay.bind(layer.decay),
             self.scale and self.scale.bind(layer.scale),
             self.restored and self.restored.bind(layer.restored),
+            layer.mask,
+            self.norm_eps,
         )
-        if self.bidirectional:
-            pairs = zip(layer.weights_of(0), layer.weights_of(1), strict=True)
-            return batch, Weights(*[None if pair[0] is None else pair for pair in pairs])
+        if self.bidirectional or self.norm_eps:
+            directions = [(*layer.weights_of(d), *layer.gains_of(d)) for d in range(1 + self.bidirectional)]
+            return batch, Weights(*[None if own[0] is None else own for own in zip(*directions, strict=True)])
         b_ih, b_hh = None if layer.b_ih is None else (layer.b_ih,), None if layer.b_hh is None else (layer.b_hh,)
-        return batch, record(Weights, ((layer.w_ih,), (layer.w_hh,), b_ih, b_hh))
+        return batch, record(Weights, ((layer.w_ih,), (layer.w_hh,), b_ih, b_hh, None, None))
 
 
 # The fields of `Layer` that the kernels take without strides.
-DENSE_FIELDS = ("lengths", "offsets", *Weights._fields, *(f"{name}_reverse" for name in Weights._fields))
+DENSE_FIELDS = ("lengths", "offsets", "mask", *Weights._fields, *(f"{name}_reverse" for name in Weights._fields))
 
 
 class InputMatrix:

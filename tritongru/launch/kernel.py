@@ -18,7 +18,7 @@ from triton.runtime import driver
 from ..core.errors import ClusterRefused, FewerClusters, NotCoResident, diagnose
 from ..core.state import state
 from ..kernels.dialect import INTERPRETED
-from ..kernels.records import Positions, Spec, Strided
+from ..kernels.records import Epsilon, Positions, Spec, Strided
 from ..plan.devices import CLUSTER_SIZES
 from ..plan.tilings import cdiv
 
@@ -26,7 +26,7 @@ if INTERPRETED:
     from ..offline.interpreter import interpret
 
 NO_HOOKS = (None, None, None)  # the hooks' metadata, and those before and after a launch
-WIDE = (Strided, Positions)  # the records whose integers have 64 bits
+WIDE = (Strided, Positions, Epsilon)  # the records whose integers have 64 bits
 NOTICEABLE_SECONDS = 0.5  # compiling a kernel takes a second or more, and reading it from Triton's cache far less
 # The driver's words for CUDA_ERROR_INVALID_CLUSTER_SIZE, _INVALID_VALUE, _LAUNCH_OUT_OF_RESOURCES and _NOT_SUPPORTED.
 # None is sticky, and the kernel has not started.

@@ -22,6 +22,8 @@ from .arguments import (
     is_dense,
     scan_strides,
 )
+from .controls import control_gradient, mask_gradient, restored_gradient
+from .norm import CentredWeights, NormGradients, epsilon
 from .projected import ProjectedGradient, ProjectedInput, RecurrentGradients
 from .projections import InputGradient, InputProjection, WeightGradients
 from .recurrence import Recurrence
@@ -31,8 +33,12 @@ from .runner import Runner
 class Pass:
     """What the two passes share. Backward has the gradients of forward's tensors in the same places of `Buffers`."""
 
-    def __init__(self, layer: Layer, options: Options, initial: Any, output: SequenceArgument | None) -> None:
-        self.options, self.arguments, self.output = options, LayerArguments(layer), output
+    def __init__(
+        self, runner: Runner, layer: Layer, options: Options, initial: Any, output: SequenceArgument | None
+    ) -> None:
+        self.options, self.output = options, output
+        self.arguments = LayerArguments(layer, epsilon(options) if layer.norm else None)
+        self.centred = CentredWeights(runner, layer, options) if layer.norm else None
         self.shapes, self.gpu = result_shapes(layer, options), layer.x.device.index
         self.copies_initial = initial is not None and (initial.dtype != options.state_dtype or not is_dense(initial))
         saved = self.shapes.saved
@@ -58,7 +64,7 @@ class Pass:
 
 class Forward(Pass):
     def __init__(self, runner: Runner, layer: Layer, options: Options, chunk: int | None = None) -> None:
-        super().__init__(layer, options, layer.hx, None)
+        super().__init__(runner, layer, options, layer.hx, None)
         if shape := self.shapes.output:
             fresh = TensorInfo(shape, contiguous_strides(shape), options.dtype, layer.x.device, False, 0, False)  # type: ignore[arg-type]
             self.output = SequenceArgument(fresh, layer.groups, layer.hidden)
@@ -79,6 +85,8 @@ class Forward(Pass):
         x = layer.x
         output, h_n, saved = results = empty_results(self.shapes, self.options, x)
         batch, weights = self.arguments.bind(layer)
+        if self.centred is not None:
+            weights = self.centred(weights)
         if self.projection is None:
             gates = self.x.bind(x)
         else:
@@ -99,7 +107,9 @@ class Backward(Pass):
         wanted: Wanted,
         chunk: int | None = None,
     ) -> None:
-        super().__init__(layer, options, d_h_n, d_output and SequenceArgument(d_output, layer.groups, layer.hidden))
+        super().__init__(
+            runner, layer, options, d_h_n, d_output and SequenceArgument(d_output, layer.groups, layer.hidden)
+        )
         self.wanted, self.copies_saved = wanted, not is_dense(saved)
         self.recurrence, self.slots = Recurrence(runner, True, *layer.extent(), chunk), runner.backward.spec.slots
         self.gates_shape = (*saved.shape[:-1], self.slots.gradient_count * layer.hidden)
@@ -108,44 +118,38 @@ class Backward(Pass):
         for_x, for_weights = (InputGradient, WeightGradients) if projects else (ProjectedGradient, RecurrentGradients)
         self.input_gradient = for_x(runner, layer, options) if wanted.x else None
         self.weight_gradients = for_weights(runner, layer, options) if wanted.weights else None
+        self.norm_gradients = NormGradients(runner, layer, saved.shape[1]) if layer.norm else None
 
     def __call__(self, layer: Layer, saved: Tensor, d_output: Tensor | None, d_h_n: Tensor | None) -> Gradients:
         if self.gpu is not None and self.gpu != current_gpu():
             with on_gpu(self.gpu):
                 return self(layer, saved, d_output, d_h_n)
         batch, weights = self.arguments.bind(layer)
+        if self.centred is not None:
+            weights = self.centred(weights)
         if self.copies_saved:
             saved = dense_copy(saved)
         d_gates, wanted = saved.new_empty(*self.gates_shape), self.wanted
         d_hx = saved.new_empty(*self.shapes.h_n, dtype=self.options.state_dtype)
         gates = record(Strided, (d_gates, *self.gate_strides))
         self.recurrence.run(batch, self.buffers(gates, saved, d_output, d_h_n, d_hx), weights)
+        d_gains = d_weights = None
+        if self.norm_gradients is not None:
+            d_gains, d_biases = self.norm_gradients(d_gates, saved, weights)
+        if self.weight_gradients is not None:
+            d_weights = self.weight_gradients(d_gates, saved, layer, batch)
+            if d_gains is not None:  # the biases come after the norms, so their gradients are not the products'
+                directions, _, gates_of_all = d_gains.shape
+                d_weights.view(directions, -1, gates_of_all)[:, -2:].copy_(d_biases)
+        slots, options = self.slots, self.options
         gradients = (
             None if self.input_gradient is None else self.input_gradient(d_gates, layer.x, weights.w_ih),
             d_hx if wanted.hx else None,
-            self.control_gradient(d_gates, self.slots.d_decay, layer.decay, layer) if wanted.decay else None,
-            self.control_gradient(d_gates, self.slots.d_scale, layer.scale, layer) if wanted.scale else None,
-            None if self.weight_gradients is None else self.weight_gradients(d_gates, saved, layer, batch),
-            self.restored_gradient(d_gates, layer) if wanted.restored else None,
-            None,
-            None,
+            control_gradient(d_gates, slots.d_decay, layer.decay, layer, options) if wanted.decay else None,
+            control_gradient(d_gates, slots.d_scale, layer.scale, layer, options) if wanted.scale else None,
+            d_weights,
+            restored_gradient(d_gates, slots, layer, options) if wanted.restored else None,
+            mask_gradient(d_gates, saved, weights, slots, layer, options) if wanted.mask else None,
+            dense_copy(d_gains, weights.gain_hh[0].dtype) if wanted.gains and d_gains is not None else None,
         )
         return record(Gradients, gradients)
-
-    def restored_gradient(self, d_gates: Tensor, layer: Layer) -> Tensor:
-        gradient = self.control_gradient(d_gates, self.slots.d_restored, layer.restored, layer)
-        if self.options.reverse or layer.directions == 2:  # the state of time t is restored on the way into t - 1
-            gradient[-1] = gradient[-1].roll(1, 0)
-        return gradient
-
-    def control_gradient(self, d_gates: Tensor, slot: int | None, control: Tensor | None, layer: Layer) -> Tensor:
-        """A slot of the gate gradients, summed over the directions and units that share a value of the control."""
-        assert slot is not None and control is not None
-        positions, values = layer.x.shape[:-1], d_gates.narrow(-1, slot * layer.hidden, layer.hidden)
-        values = values.unflatten(0, (layer.directions, -1)).transpose(1, 2)  # (D, N, G, H)
-        values = dense_copy(values, control.dtype).flatten(2)
-        if self.options.batch_major:
-            values = values.unflatten(1, positions[::-1]).transpose(1, 2)
-        else:
-            values = values.unflatten(1, positions)
-        return values.sum_to_size(control.shape).to(control.dtype).contiguous()  # autocast widens a sum

@@ -6,6 +6,7 @@ from ..core.layer import record
 from ..kernels.records import Batch, Buffers, Scratch, Weights
 from ..kernels.sharded import stage_size
 from ..kernels.streamed import packs_weights
+from ..kernels.streamed_norm import row_size
 from ..plan.clusters import cluster_count
 from ..plan.tilings import cdiv, grid
 from .runner import Runner
@@ -40,6 +41,7 @@ class Recurrence:
             # The first direction of each launch, or None for a launch that takes all.
             self.directions = (None,) if self.grid[2] == variant.scans else range(0, variant.scans, self.grid[2])
             self.step_size = self.tiles * stage_size(self.spec)  # the elements that all programs hand on in one step
+            self.unnormalised_size = self.tiles * tiling.block_b * row_size(self.spec)  # for `streamed`
             self.scaled = self.spec.operand_format == "fp16x1"
             self.exchange_dtype = torch.float16 if self.scaled else self.dtype
             self.one_step = plan.one_step
@@ -66,14 +68,15 @@ class Recurrence:
                 weights = weights._replace(w_hh=(packed,))
             elif self.casts_weights:
                 weights = weights._replace(w_hh=tuple(w.to(self.dtype) for w in weights.w_hh))
-            scratch = record(Scratch, (like.new_empty(2 * self.step_size), carry, counters, None, None))
+            unnormalised = carry.new_empty(self.unnormalised_size) if self.spec.norms else None
+            scratch = record(Scratch, (like.new_empty(2 * self.step_size), carry, counters, None, None, unnormalised))
             return self.kernel.launch(self.grid, batch, buffers, weights, scratch)
         # Each step sends into the next slot, and backward has a dead step after its last.
         exchange = like.new_empty((self.chunk + 1 + self.spec.backward) * self.step_size, dtype=self.exchange_dtype)
         peaks = tuple(torch.linalg.vector_norm(w, torch.inf, 1) for w in weights.w_hh) if self.scaled else None
         words = exchange.view(torch.int32)
         for direction in self.directions:
-            scratch = record(Scratch, (exchange, carry, None, peaks, direction))
+            scratch = record(Scratch, (exchange, carry, None, peaks, direction, None))
             for start in range(0, batch.steps, self.chunk):
                 stop = min(start + self.chunk, batch.steps)
                 words.fill_(-1)

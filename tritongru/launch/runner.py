@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from ..kernels import products
+from ..kernels import norm, products
 from ..kernels.persistent import cluster_gru, resident_gru, sharded_gru
 from ..kernels.records import Spec
 from ..kernels.streamed import pack_weights, streamed_gru, streamed_step, streamed_step_backward
@@ -33,12 +33,20 @@ class Runner:
             self.forward = self.time_loop(plan.forward, backward=False)
         self.projection = self.product(products.project, 2**31, 3 * variant.hidden, backward=False)
         self.round_weights = self.rounding(backward=False)
+        if variant.norm:
+            # Narrow tiles spread a matrix over many SMs. Each column's mean needs all of its rows.
+            self.centre = self.plain_kernel(norm.centre, Tiling(256, 16, 16, 8))
+            self.norm_gradients = self.plain_kernel(norm.norm_gradients, Tiling(32, 128, 16, 8))
         if plan.backward:
             self.backward = self.time_loop(plan.backward, backward=True)
             self.input_gradient = self.product(products.project, 2**31, variant.inputs, backward=True)
             self.round_transposed_weights = self.rounding(backward=True)
             widest = max(variant.inputs, variant.hidden)
             self.weight_gradients = self.product(products.weight_gradients, variant.hidden, widest, backward=True)
+
+    def plain_kernel(self, function: Any, tiling: Tiling) -> Kernel:
+        variant = self.variant
+        return Kernel(function, make_spec(variant, "products", tiling, False, self.properties.arch, variant.inputs))
 
     def time_loop(self, tiling: Tiling, backward: bool) -> Kernel:
         variant, engine = self.variant, self.plan.engine

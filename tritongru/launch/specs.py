@@ -4,20 +4,23 @@ from ..core.slots import slots_for
 from ..kernels.records import Spec
 from ..plan.clusters import mailbox_bytes
 from ..plan.problem import Tiling, Variant
-from ..plan.tilings import is_fp16x1, operand_count, operand_format, padded_hidden
+from ..plan.tilings import is_fp16x1, operand_count, operand_format, padded_hidden, sum_count
 
 
 def make_spec(variant: Variant, engine: str, tiling: Tiling, backward: bool, arch: int, inputs: int = 0) -> Spec:
     """`inputs` stays 0 for a kernel that never sees the input, so that a stack's layers share their binaries."""
+    controls = (bool(variant.stored(field)) for field in ("decay", "scale", "restored", "mask"))
     return Spec(
         inputs=inputs,
         hidden=variant.hidden,
         padded_hidden=padded_hidden(engine, variant.hidden, tiling),
         operands=operand_count(variant, backward),
+        sums=sum_count(variant, backward),
         directions=variant.directions,
         groups=variant.groups,
         reverse=variant.reverse,
         reset_after=variant.reset_after,
+        norms=len(variant.stored("gain_ih", "gain_hh")),
         precision=variant.precision,
         operand_format="fp16x1"
         if is_fp16x1(engine, variant, tiling, backward)
@@ -26,9 +29,7 @@ def make_spec(variant: Variant, engine: str, tiling: Tiling, backward: bool, arc
         padded=bool(variant.stored("lengths")) and not variant.stored("offsets"),
         decay_width=variant.decay_width,
         scale_width=variant.scale_width,
-        slots=slots_for(
-            variant.reset_after, variant.decay_width > 0, variant.scale_width > 0, bool(variant.stored("restored"))
-        ),
+        slots=slots_for(variant.reset_after, *controls, variant.norm),
         arch=arch,
         engine=engine,
         mailbox_bytes=mailbox_bytes(variant, tiling, backward),

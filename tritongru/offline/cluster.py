@@ -59,6 +59,15 @@ def store_to_cluster(addresses: Any, mask: Any, tiles: Any, mbarriers: Any, stri
             interleave.stored()
 
 
+def store_to_peers(addresses: Any, mask: Any, words: Any, mbarrier: Any, ranks: Any) -> None:
+    at, wanted, values, rank = np.broadcast_arrays(*map(patches.values_of, (addresses, mask, words, ranks)))
+    for index, peer in enumerate(me().scheduler.programs):
+        own = wanted.astype(bool) & (rank == index)
+        peer.mailbox.words[at[own] // 4] = values[own]
+        peer.mailbox.landed[number(mbarrier)] += values[own].nbytes
+        interleave.stored()
+
+
 def wait_for_bytes(mbarrier: Any, parity: Any, count: Any) -> None:
     mailbox, at = me().mailbox, number(mbarrier)
     if mailbox.phases[at] % 2 != number(parity):
@@ -69,7 +78,7 @@ def wait_for_bytes(mbarrier: Any, parity: Any, count: Any) -> None:
     mailbox.phases[at] += 1
 
 
-def load_mailbox(addresses: Any, count: int, stride: int, dtype: Any) -> tuple[Any, ...]:
+def load_mailbox(addresses: Any, count: int, stride: int, dtype: Any, vector: int) -> tuple[Any, ...]:
     blank = tl.full(addresses.shape, 0, dtype)
     elements = me().mailbox.words.view(patches.values_of(blank).dtype)
     first = patches.values_of(addresses) // elements.itemsize

@@ -157,6 +157,10 @@ def reciprocal(x: Any) -> Any:
     return 1 / x
 
 
+def inverse_sqrt(x: Any) -> Any:
+    return 1 / tl.sqrt(x)
+
+
 def opaque(x: Any) -> Any:
     return x
 
@@ -181,11 +185,17 @@ def unwritten(values: np.ndarray) -> bool:
 
 
 def poll(
-    pointers: Any, count: int, stride: int, scale_pointers: Any = None, scales: int = 0, scale_stride: int = 0
+    pointers: Any,
+    count: int,
+    stride: int,
+    vector: int,
+    scale_pointers: Any = None,
+    scales: int = 0,
+    scale_stride: int = 0,
 ) -> tuple[Any, ...]:
     size = pointers.dtype.element_ty.primitive_bitwidth // 8
-    addresses = np.moveaxis(patches.values_of(pointers), 1, 2).reshape(-1, pointers.shape[1] // 4)
-    vector_bytes = addresses.shape[1] * size
+    addresses = np.moveaxis(patches.values_of(pointers), 1, 2).reshape(-1, vector)
+    vector_bytes = vector * size
     if (addresses[:, 0] % vector_bytes).any() or stride * size % vector_bytes or (np.diff(addresses) != size).any():
         raise ValueError("poll needs contiguous, aligned vectors")
     tiles = []

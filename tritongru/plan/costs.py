@@ -44,7 +44,7 @@ def cost(engine: str, problem: Problem, tiling: Tiling, backward: bool, device: 
     """Cycles of one pass: its launches, and its steps at the pace of the busiest SM."""
     variant = problem.variant
     groups, shards, directions = grid(engine, variant, problem.batch, tiling, device)
-    padded, phases = padded_hidden(engine, variant.hidden, tiling), 1 if variant.reset_after else 2
+    padded, phases = padded_hidden(engine, variant.hidden, tiling), 1 if variant.reset_after and not variant.norm else 2
     inner = padded
     if engine == "streamed" and is_one_step(problem) and not backward:
         shards, inner = padded // tiling.block_h, padded + variant.inputs

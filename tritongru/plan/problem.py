@@ -32,7 +32,6 @@ class Variant(NamedTuple):
     library_products: bool = True  # torch.mm computes in this precision
     training: bool = False
     groups: int = 1  # `inputs`, `hidden` and the widths are those of one group
-    norm_eps: float = 1e-5
 
     @property
     def norm(self) -> str:

@@ -29,6 +29,11 @@ def operand_count(variant: Variant, backward: bool) -> int:
     return 3 if backward else 1 if variant.reset_after else 2
 
 
+def sum_count(variant: Variant, backward: bool) -> int:
+    """The sums over a row's units that LayerNorm needs in a step."""
+    return 2 if variant.norm == "separate" and not backward else 1 if variant.norm else 0
+
+
 def operand_format(engine: str, variant: Variant, backward: bool) -> str:
     """How a kernel's products hold their operands; `kernels.operands` describes the formats."""
     if engine == "products":
@@ -84,7 +89,7 @@ def weight_tiles(engine: str, variant: Variant, tiling: Tiling, backward: bool) 
 def working_registers(engine: str, variant: Variant, tiling: Tiling, backward: bool) -> int:
     """A thread's registers apart from the weights. The allowances are fitted to compiled kernels' spills."""
     elements = cdiv(tiling.block_h * tiling.block_b, 32 * tiling.warps)
-    controls = len(variant.stored("decay", "scale", "lengths", "offsets", "resets", "restored"))
+    controls = len(variant.stored("decay", "scale", "lengths", "offsets", "resets", "restored", "mask"))
     sums = {"tf32x2": 3, "fp16x2": 2}.get(operand_format(engine, variant, backward), 1)
     independent = tiling.block_h * tiling.k_warps // (16 * tiling.warps) * cdiv(tiling.block_b, 8)
     accumulators = 4 * sums * independent * (1 if backward and independent >= 4 else 3)
@@ -94,6 +99,8 @@ def working_registers(engine: str, variant: Variant, tiling: Tiling, backward: b
         + elements * ((13 + variant.itemsize if backward else 6 + 2 * variant.itemsize) + 3 * controls)
         + 4 * controls
     )
+    norms = len(variant.stored("gain_ih", "gain_hh"))
+    registers += norms * (8 + elements * (8 if backward else 5))  # gains, saved values and the shares of the sums
     if sums == 1 and (tiling.block_b < 8 if backward else independent == 1):
         registers += 8  # a second sum for each gate, for the odd chunks
     if engine == "resident" and sums == 2 and elements >= 4 and variant.training and not variant.stored("b_hh"):
@@ -102,6 +109,12 @@ def working_registers(engine: str, variant: Variant, tiling: Tiling, backward: b
         padded = padded_hidden(engine, variant.hidden, tiling)
         words = padded * tiling.block_b * operand_bytes(engine, variant, tiling, backward) // (128 * tiling.k_warps)
         registers += (3 if backward else 1) * words
+        if norms:  # a pointer and a word for each share that a thread receives
+            registers += (
+                4
+                * cdiv(next_power_of_2(padded // tiling.block_h) * min(elements, 4), tiling.block_h)
+                * cdiv(elements, 4)
+            )
         if is_fp16x1(engine, variant, tiling, backward):  # and a scale for each vector
             registers += 8 + 3 * min(elements, 4) + words // 4 * (2 if backward and not variant.reset_after else 1)
     return registers
@@ -174,7 +187,7 @@ def hopper_shapes(problem: Problem, backward: bool) -> list[tuple[int, int, int]
     if two_terms or not one_step:
         # Where each SM gets two programs, one multiplies while the other computes its gates.
         return [(64, 32, 4)] if problem.batch > 16384 and not backward else []
-    controlled = variant.stored("lengths", "resets", "scale")
+    controlled = variant.stored("lengths", "resets", "scale", "mask")
     if controlled or {*variant.stored("x", "hx", "w_ih", "w_hh")} != {variant.dtype}:
         return []
     if backward:
@@ -214,12 +227,14 @@ def projects_input(engine: str, variant: Variant, tiling: Tiling) -> bool:
 
     With one element a thread and up to 4 inputs, that takes 12 multiply-adds a step and about 24 spare registers.
     """
-    return engine == "resident" and variant.inputs <= 4 and tiling.block_b == 2 and not tiling.smem_tiles
+    narrow = variant.inputs <= 4 and not variant.norm
+    return engine == "resident" and narrow and tiling.block_b == 2 and not tiling.smem_tiles
 
 
 def is_one_step(problem: Problem) -> bool:
     """Whether the forward pass can be the single launch that has no time loop."""
-    return problem.steps == 1 and problem.variant.reset_after and not problem.variant.decay_width
+    variant = problem.variant
+    return problem.steps == 1 and variant.reset_after and not variant.decay_width and not variant.norm
 
 
 def has_large_products(problem: Problem) -> bool:

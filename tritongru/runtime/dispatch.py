@@ -16,7 +16,7 @@ from ..core.errors import (
     TritonUnavailable,
 )
 from ..core.internals import on_gpu
-from ..core.layer import NORM_EPS, Layer, Options
+from ..core.layer import Layer, Options
 from ..core.state import state
 from ..launch import make_runner
 from ..plan import cudnn
@@ -79,7 +79,6 @@ def describe(layer: Layer, options: Options, switches: Switches) -> Problem:
         library_products=tf32 == matmul_tf32,
         training=options.training,
         groups=layer.groups,
-        norm_eps=options.norm_eps if layer.norm else NORM_EPS,
     )
     steps, rows = layer.extent()
     return Problem(variant, round_up(rows), next_power_of_2(steps))
@@ -101,8 +100,6 @@ def cluster_sizes(chosen: Plan) -> list[int]:
 
 def choose(problem: Problem, device: torch.device, pinned: str, hands_over: bool = False) -> Choice:
     """Raises `CannotServe` when no engine is left, or if the call `hands_over` to a faster cuDNN."""
-    if problem.variant.norm or problem.variant.stored("mask"):
-        raise CannotServe("the kernels have no LayerNorm and no state_mask")
     properties = properties_of(device)
     if state.triton_failure:
         raise CannotServe(state.triton_failure)

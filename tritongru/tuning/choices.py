@@ -38,6 +38,7 @@ def key_for(problem: Problem, properties: DeviceProperties) -> Key:
         "bidirectional": variant.directions == 2,
         "reverse": variant.reverse,
         "reset_before": not variant.reset_after,
+        f"layer_norm={variant.norm}": bool(variant.norm),
         f"groups={variant.groups}": variant.groups > 1,
     }
     for control in CONTROLS:

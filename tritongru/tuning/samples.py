@@ -60,17 +60,17 @@ def sample(problem: Problem, device: torch.device | str) -> Sample:
         "hx": (directions, rows, hidden),
         "w_ih": (3 * hidden, variant.inputs),
         "w_hh": (3 * hidden, variant.hidden),
-        "b_ih": (3 * hidden,),
-        "b_hh": (3 * hidden,),
     }
     for name, dtype in dtypes.items():
         if dtype and name not in fields:
-            shape = shapes[name.removesuffix("_reverse")]
+            shape = shapes.get(name.removesuffix("_reverse"), (3 * hidden,))  # else a bias or a gain
             bound = 2 * shape[1] ** -0.5 if name.startswith("w") else 1.0
             fields[name] = uniform(shape, dtype, -bound, bound)
     options = Options(
         variant.dtype, variant.state_dtype, "stack", variant.reverse, variant.reset_after, False, "", variant.training
     )
+    # An epsilon near the variance keeps a norm of few values from magnifying the roundings.
+    options = options._replace(norm_eps=0.25)
     d_output = uniform((*positions, directions * hidden), variant.dtype)
     return Sample(
         Layer._make(map(fields.get, Layer._fields)), options, d_output, uniform(shapes["hx"], options.state_dtype)

@@ -102,18 +102,30 @@ class GroupCopies(Copies):
         return (self.runs(name, tensor, axis) * self.counts[:, None] ** power).flatten(-3).movedim(-1, axis)
 
 
+def narrow_units(variant: Variant) -> int:
+    """LayerNorm has the same statistics in both layers only if each unit has as many copies."""
+    hidden = variant.hidden
+    if not variant.norm or hidden <= NARROW:
+        return NARROW
+    return next(count for count in range(NARROW // 4, hidden + 1) if hidden % count == 0)
+
+
 def exact(tensor: Tensor | None) -> Tensor | None:
     return tensor.double() if tensor is not None and tensor.is_floating_point() else tensor
 
 
 def compare(runner: "Runner", problem: Problem, device: torch.device) -> None:
     variant, (rows, steps) = runner.variant, extent(runner, problem)
-    units, groups = Copies(variant.hidden, device, NARROW), GroupCopies(variant, device)
+    units, groups = Copies(variant.hidden, device, narrow_units(variant)), GroupCopies(variant, device)
     inputs = Copies(variant.inputs, device, NARROW) if variant.inputs else units  # projected: three blocks of units
     # For each tensor, the axis that its gradient is shared out along, and for a matrix the axis that it sums over.
-    shared = {"x": (inputs, -1), "hx": (units, -1), "output": (units, -1), "restored": (units, -1)} | {
-        name: (units, 0) for name in Layer._fields if name.startswith(("w_", "b_"))
-    }
+    shared = {
+        "x": (inputs, -1),
+        "hx": (units, -1),
+        "output": (units, -1),
+        "restored": (units, -1),
+        "mask": (units, -1),
+    } | {name: (units, 0) for name in Layer._fields if name.startswith(("w_", "b_", "gain_"))}
     summed = {name: inputs if "_ih" in name else units for name in Layer._fields if name.startswith("w_")}
     sizes = {"inputs": variant.inputs and inputs.narrow, "hidden": units.narrow, "groups": groups.narrow}
     for control in CONTROLS:

@@ -1,0 +1,45 @@
+"""The host side of LayerNorm's two kernels. Each class is built once from `TensorInfo`s, and then given the tensors."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from ..core.layer import Layer, Options, gains_shape
+from ..kernels.records import Epsilon, Positions, Weights
+from ..plan.tilings import cdiv
+from .runner import Runner
+
+
+def epsilon(options: Options) -> Epsilon:
+    packed = struct.pack("<d" if options.dtype == torch.float64 else "<f", options.norm_eps)
+    return Epsilon(int.from_bytes(packed, "little"))
+
+
+class CentredWeights:
+    """The weights without their mean rows, in the layer's dtype. Each pass makes them anew, so none are kept."""
+
+    def __init__(self, runner: Runner, layer: Layer, options: Options) -> None:
+        self.kernel, self.dtype, width = runner.centre, options.dtype, runner.centre.spec.block_h
+        self.grid = (cdiv(layer.inputs, width) + cdiv(layer.hidden, width), 1, runner.variant.scans)
+
+    def __call__(self, weights: Weights) -> Weights:
+        w_ih, w_hh = (tuple([w.new_empty(*w.shape, dtype=self.dtype) for w in own]) for own in weights[:2])
+        self.kernel.launch(self.grid, weights, w_ih, w_hh)
+        return weights._replace(w_ih=w_ih, w_hh=w_hh)
+
+
+class NormGradients:
+    """Takes the gate gradients back through the norms, in place, so that the other products need not know of them."""
+
+    def __init__(self, runner: Runner, layer: Layer, positions: int) -> None:
+        self.kernel, self.order = runner.norm_gradients, Positions(positions, 0)
+        (directions, norms, gates), tiles = gains_shape(layer), cdiv(positions, self.kernel.spec.block_b)
+        self.grid, self.shape = (tiles, norms, runner.variant.scans), (tiles, directions, 2, norms, gates)
+        self.dtype = torch.promote_types(runner.variant.dtype, torch.float32)
+
+    def __call__(self, d_gates: Tensor, saved: Tensor, weights: Weights) -> tuple[Tensor, ...]:
+        """The gradients of the gains and of the biases, each (D, norms, G * 3H)."""
+        sums = saved.new_empty(*self.shape, dtype=self.dtype)
+        self.kernel.launch(self.grid, d_gates, saved, weights, sums, self.order)
+        return (sums[0] if len(sums) == 1 else sums.sum(0)).unbind(1)
