@@ -77,6 +77,9 @@ class Case:
         self.precision, dtype = precision, DTYPES[precision]
         self.training, self.packed = training, "packed" in features
         self.module = give_long_memory(tritongru.GRU(inputs, hidden, **settings)).to(DEVICE, dtype)
+        for name, parameter in self.module.named_parameters():
+            if name.startswith("gain"):  # they start at 1, which would hide a wrong one
+                torch.nn.init.uniform_(parameter, 0.5, 1.5)
         directions = 1 + self.module.bidirectional
         self.x = torch.randn(steps, rows, inputs).to(DEVICE, dtype)
         self.hx = torch.randn(self.module.num_layers * directions, rows, hidden).tanh().to(DEVICE, dtype)
@@ -90,6 +93,8 @@ class Case:
         }
         if "reset_state" in features:
             controls["reset_state"] = torch.randn(steps, *self.hx.shape).tanh().to(dtype)
+        if "state_mask" in features:
+            controls["state_mask"] = (torch.rand(self.hx.shape).round() * (1 + torch.rand(self.hx.shape))).to(dtype)
         self.controls = {name: controls[name].to(DEVICE) for name in features if name != "packed"}
         if self.packed:
             self.controls["lengths"] = controls["lengths"].clamp(min=1)
@@ -98,7 +103,8 @@ class Case:
         if not self.packed:
             return torch.func.functional_call(self.module, parameters, (x, hx), controls)
         packed = pack_padded_sequence(x, controls["lengths"], enforce_sorted=False)
-        output, h_n = torch.func.functional_call(self.module, parameters, (packed, hx))
+        others = {name: value for name, value in controls.items() if name != "lengths"}
+        output, h_n = torch.func.functional_call(self.module, parameters, (packed, hx), others)
         return pad_packed_sequence(output, total_length=len(x))[0], h_n
 
     def evaluate(self, run, convert):
@@ -135,7 +141,7 @@ class Case:
     def truth(self, factor=1):
         """`nn.GRU` in float64, or the oracle for what it lacks."""
         module = self.module
-        if self.controls or not module.reset_after:
+        if self.controls or module.layer_norm or not module.reset_after:
             return self.on_cpu(lambda p, x, hx, c: oracle.stack(module, p, x, hx, None, **c), torch.float64, factor)
         sizes = (module.input_size, module.hidden_size, module.num_layers, module.bias)
         theirs = torch.nn.GRU(*sizes, bidirectional=module.bidirectional)

@@ -43,6 +43,7 @@ def cluster_plan(case, **wanted):
     """The planner's best tilings with a cluster and these fields."""
     module, device = case.module, devices.facts(torch.device(DEVICE))
     features = [name for name in case.controls if not (case.packed and name == "lengths")] + ["packed"] * case.packed
+    features += [module.layer_norm] * bool(module.layer_norm)
     fields = {"directions": 1 + module.bidirectional, "features": features, "reset_after": module.reset_after}
     problem = Problem(variant(case.precision, module.hidden_size, **fields), *case.x.shape[1::-1])
     ranked = [planner.ranked_tilings("sharded", problem, backward, device) for backward in (False, True)]
@@ -66,6 +67,18 @@ def test_each_stage_is_used_three_times(reset_after, launches, at_once):
 def test_operand_formats(precision, launches, at_once):
     at_once(1)
     check(Case(precision, 130, rows=2, steps=2, reset_after=precision != "tf32"), launches, cluster=6)
+
+
+@pytest.mark.parametrize(("form", "precision", "cluster"), [("separate", "fp16", 3), ("joint", "tf32", 6)])
+def test_layer_norm(form, precision, cluster, launches, at_once):
+    at_once(1)
+    check(Case(precision, 130, rows=3, steps=4, layer_norm=form, features=["state_mask"]), launches, cluster=cluster)
+
+
+@pytest.mark.parametrize(("block_h", "rows"), compiled([(16, 1), (16, 8), (32, 13), (64, 5)], every=2))
+def test_layer_norm_in_each_shape(block_h, rows, launches, at_once):
+    at_once(1)
+    check(Case("bf16", 250, rows, steps=7, layer_norm="separate"), launches, block_h=block_h)
 
 
 def test_every_feature_in_waves(launches, at_once):

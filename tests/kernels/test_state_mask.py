@@ -1,0 +1,34 @@
+"""`state_mask` on every engine."""
+
+import pytest
+
+from .harness import ENGINES, FEATURES, SIZES, Case, compiled
+from .test_groups import Grouped
+
+
+@pytest.mark.parametrize(
+    ("engine", "precision", "hidden", "reset_after"),
+    [
+        *((e, p, 7, p == "fp16") for e in ENGINES for p in ("fp16", "fp32")),
+        *compiled(((e, p, SIZES[e], p == "tf32") for e in ENGINES for p in ("tf32", "bf16"))),
+    ],
+)
+def test_values_and_gradients(engine, precision, hidden, reset_after):
+    features = ["state_mask", *[*FEATURES, "reset_state"] * (not reset_after)]
+    Case(precision, hidden, 3, 3, features=features, reset_after=reset_after, bidirectional=True).check(engine)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_one_step(precision):
+    Case(precision, 20, 3, 1, features=["state_mask", "resets"]).check("streamed")
+
+
+def test_a_packed_stack_of_groups():
+    Grouped("fp32", 4, groups=2, features=["packed", "state_mask"], num_layers=2, reset_after=False).check("resident")
+
+
+def test_a_large_mask_overflows_no_fp16_term():
+    case = Case("tf32", 8, 2, 3, features=["state_mask"])
+    case.controls["state_mask"] *= 1000
+    case.module.weight_hh_l0.data /= 1000
+    case.check("resident")
