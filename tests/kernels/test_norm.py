@@ -24,7 +24,7 @@ def test_values_and_gradients(engine, precision, form, hidden, rows):
     Case(precision, hidden, rows, 3, layer_norm=form).check(engine)
 
 
-@pytest.mark.parametrize(("engine", "form"), zip(ENGINES, ["separate", "joint", "separate"], strict=True))
+@pytest.mark.parametrize(("engine", "form"), [("resident", "joint"), ("sharded", "separate"), ("streamed", "separate")])
 def test_with_groups_and_every_control(engine, form):
     Grouped("fp32", 7, 3, 3, groups=2, layer_norm=form, **EVERYTHING).check(engine)
 

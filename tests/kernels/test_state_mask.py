@@ -10,7 +10,7 @@ from .test_groups import Grouped
     ("engine", "precision", "hidden", "reset_after"),
     [
         *((e, p, 7, p == "fp16") for e in ENGINES for p in ("fp16", "fp32")),
-        *compiled(((e, p, SIZES[e], p == "tf32") for e in ENGINES for p in ("tf32", "bf16"))),
+        *compiled((e, p, SIZES[e], p == "tf32") for e in ENGINES for p in ("tf32", "bf16")),
     ],
 )
 def test_values_and_gradients(engine, precision, hidden, reset_after):

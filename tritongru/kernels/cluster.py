@@ -154,20 +154,18 @@ def receive(
 
 @jit
 def exchange_shares(
-    box: Mailbox, words: Tiles, own: Tile, offsets: Tile, peer: Tile, row: Tile, S: tl.constexpr
-) -> Tiles:
-    """Send each (1, 1, row) tile to the words `own` of every peer, and return what arrives at `offsets`.
+    box: Mailbox, words: Tile, own: Tile, offsets: Tile, peer: Tile, row: Tile, S: tl.constexpr
+) -> Tile:
+    """Send a word of each row to the place `own` in every mailbox, and return the words that arrive at `offsets`.
 
     A spare column repeats the last row.
     """
-    STRIDE: tl.constexpr = S.block_b * S.cluster
     gl.static_assert(peer.shape[1] >= S.cluster, "each peer needs a thread")
-    wanted, ranks = (peer < S.cluster) & (row < box.rows), gl.minimum(peer, S.cluster - 1)
-    for i in gl.static_range(len(words)):
-        store_to_peers(box.data + (own + i * STRIDE) * 4, wanted, words[i], box.mbarriers + 8, ranks)
-    wait_for_bytes(box.mbarriers + 8, box.parity, box.rows * (len(words) * S.cluster * 4))
+    wanted, mbarrier = (peer < S.cluster) & (row < box.rows), box.mbarriers + 8
+    store_to_peers(box.data + own * 4, wanted, words, mbarrier, gl.minimum(peer, S.cluster - 1))
+    wait_for_bytes(mbarrier, box.parity, box.rows * (S.cluster * 4))
     spare = gl.maximum(row - (box.rows - 1), 0)
-    return load_mailbox(box.data + (offsets - spare * S.cluster) * 4, len(words), STRIDE, gl.float32, 1)
+    return load_mailbox(box.data + (offsets - spare * S.cluster) * 4, 1, 0, gl.float32, 1)[0]
 
 
 @jit

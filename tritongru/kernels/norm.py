@@ -1,8 +1,10 @@
-"""LayerNorm: its arithmetic within a step, and the two kernels that run outside the time loop.
+"""LayerNorm: its arithmetic within a step, and the kernels that run outside the time loop.
 
 A product W v has the mean w v, where w is the mean of W's rows. So `centre` subtracts w from every row, and the
 products of those weights have a mean of zero. A large mean then never meets a rounding. A step needs one sum for each
-row and norm, to which padded units add zero: of the squares in forward, and of gradient times value in backward.
+row, to which padded units add zero: of the squares in forward, and of gradient times value in backward.
+
+The separate form's norm of the input projection does not depend on the state, so `normalise_input` applies it first.
 
 A *triple* is a tile for each of the three gates.
 """
@@ -11,7 +13,8 @@ import triton
 import triton.language as tl
 
 from .dialect import Tile, Tiles, inverse_sqrt
-from .records import Batch, Positions, Weights
+from .operands import zeros
+from .records import Epsilon, Positions, Weights
 from .sequence import direction_and_group, of_direction, widen
 
 
@@ -27,25 +30,19 @@ def times(a: Tiles, b: Tiles) -> Tiles:
 
 
 @triton.jit
-def inverse_std(variance: Tile, batch: Batch, S: tl.constexpr) -> Tile:
+def inverse_std(sum_of_squares: Tile, eps: Epsilon, S: tl.constexpr) -> Tile:
+    variance = sum_of_squares * (1 / (3 * S.hidden))
     if S.precision == "fp64":
-        return 1 / tl.sqrt(variance + batch.norm_eps.bits.to(tl.float64, bitcast=True))
+        return 1 / tl.sqrt(variance + eps.bits.to(tl.float64, bitcast=True))
     else:
-        return inverse_sqrt(variance + batch.norm_eps.bits.to(tl.int32).to(tl.float32, bitcast=True))
+        return inverse_sqrt(variance + eps.bits.to(tl.int32).to(tl.float32, bitcast=True))
 
 
 @triton.jit
-def largest_factors(gains: Tiles, batch: Batch, S: tl.constexpr) -> Tiles:
+def largest_factors(gains: Tiles, eps: Epsilon, S: tl.constexpr) -> Tiles:
     """The most by which the norm and its gains can multiply each gate's product."""
-    most = inverse_std(0.0, batch, S)
+    most = inverse_std(0.0, eps, S)
     return tl.abs(gains[0]) * most, tl.abs(gains[1]) * most, tl.abs(gains[2]) * most
-
-
-@triton.jit
-def normalise(triple: Tiles, sum_of_squares: Tile, batch: Batch, S: tl.constexpr) -> Tiles:
-    """The normalised triple, and then 1 / std."""
-    inverse = inverse_std(sum_of_squares * (1 / (3 * S.hidden)), batch, S)
-    return times(triple, (inverse, inverse, inverse)) + (inverse,)
 
 
 @triton.jit
@@ -85,34 +82,58 @@ def centre(weights: Weights, w_ih: Tiles, w_hh: Tiles, S: tl.constexpr) -> None:
 
 
 @triton.jit
-def load_columns(pointers: Tiles, start: Tile, exists: Tile, S: tl.constexpr) -> Tiles:
+def own_positions(order: Positions, S: tl.constexpr) -> Tiles:
+    """The rows of a (D * G, N, ...) buffer that this program takes, and which of them exist."""
+    position = tl.program_id(0).to(tl.int64) * S.block_b + tl.arange(0, S.block_b)[:, None]
+    return tl.program_id(2) * order.size + position, position < order.size
+
+
+@triton.jit
+def normalise_input(gates: Tile, saved: Tile, eps: Epsilon, order: Positions, S: tl.constexpr) -> None:
+    """Normalises the input projection: in place, or into `saved` if there is one. The grid is (tiles, 1, D * G)."""
+    GATES: tl.constexpr = 3 * S.hidden
+    row, exists = own_positions(order, S)
+    source, total = gates + row * GATES, zeros(S.block_b, S.block_h, S)
+    target = source if saved is None else saved + (row * S.slots.saved_count + S.slots.input_norm) * S.hidden
+    for start in range(0, GATES, S.block_h):
+        column = start + tl.arange(0, S.block_h)[None, :]
+        values = widen(tl.load(source + column, exists & (column < GATES), 0.0))
+        total += values * values
+    inverse = inverse_std(tl.sum(total, 1)[:, None], eps, S)
+    for start in range(0, GATES, S.block_h):
+        column = start + tl.arange(0, S.block_h)[None, :]
+        values = widen(tl.load(source + column, exists & (column < GATES), 0.0)) * inverse
+        tl.store(target + column, values.to(gates.dtype.element_ty), exists & (column < GATES))
+    if saved is not None:
+        tl.store(target + GATES, inverse.to(gates.dtype.element_ty), exists)
+
+
+@triton.jit
+def load_columns(pointers: Tiles, start: Tile, live: Tile, S: tl.constexpr) -> Tiles:
     """Some columns' gradients, normalised values and gains, and then the columns."""
     d_at, saved_at, gain = pointers
     column = start + tl.arange(0, S.block_h)[None, :]
     inside = column < 3 * S.hidden
-    d, normalised = tl.load(d_at + column, exists & inside, 0.0), tl.load(saved_at + column, exists & inside, 0.0)
+    d, normalised = tl.load(d_at + column, live & inside, 0.0), tl.load(saved_at + column, live & inside, 0.0)
     return widen(d), widen(normalised), widen(tl.load(gain + column, inside, 0.0)), column
 
 
 @triton.jit
-def go_back(pointers: Tiles, sums: Tile, exists: Tile, S: tl.constexpr) -> None:
+def go_back(pointers: Tiles, sums: Tile, live: Tile, S: tl.constexpr) -> None:
     """One norm's 3H columns, read twice: for the rows' sums, and for the results."""
     GATES: tl.constexpr = 3 * S.hidden
-    inverse = widen(tl.load(pointers[1] + GATES, exists, 0.0))  # its slot follows the triple's
-    totals = tl.full([S.block_b, S.block_h], 0.0, inverse.dtype)
-    products = totals
+    inverse = widen(tl.load(pointers[1] + GATES, live, 0.0))  # its slot follows the triple's
+    mean, inner_product = zeros(S.block_b, 1, S), zeros(S.block_b, 1, S)
     for start in range(0, GATES, S.block_h):
-        d, normalised, gain, column = load_columns(pointers, start, exists, S)
-        totals += d * gain
-        products += d * gain * normalised
-    mean, inner_product = tl.sum(totals, 1)[:, None] * (1 / GATES), tl.sum(products, 1)[:, None]
+        d, normalised, gain, column = load_columns(pointers, start, live, S)
+        mean += tl.sum(d * gain, 1)[:, None] * (1 / GATES)
+        inner_product += tl.sum(d * gain * normalised, 1)[:, None]
     for start in range(0, GATES, S.block_h):
-        d, normalised, gain, column = load_columns(pointers, start, exists, S)
+        d, normalised, gain, column = load_columns(pointers, start, live, S)
+        d_product = normalise_backward(d * gain - mean, normalised, inverse, inner_product, S)
+        tl.store(pointers[0] + column, d_product.to(pointers[0].dtype.element_ty), live & (column < GATES))
         tl.store(sums + column, tl.sum(d * normalised, 0)[None, :], column < GATES)
         tl.store(sums + S.norms * S.groups * GATES + column, tl.sum(d, 0)[None, :], column < GATES)
-        d_product = normalise_backward(d * gain - mean, normalised, inverse, inner_product, S)
-        tl.debug_barrier()  # threads that hold copies of an element have all read it before one overwrites it
-        tl.store(pointers[0] + column, d_product.to(pointers[0].dtype.element_ty), exists & (column < GATES))
 
 
 @triton.jit
@@ -124,15 +145,16 @@ def norm_gradients(d_gates: Tile, saved: Tile, weights: Weights, sums: Tile, ord
     """
     H: tl.constexpr = S.hidden
     scan, norm = tl.program_id(2), tl.program_id(1)
-    position = tl.program_id(0).to(tl.int64) * S.block_b + tl.arange(0, S.block_b)[:, None]
-    d_at = d_gates + (scan * order.size + position) * (S.slots.gradient_count * H)
-    saved_at = saved + (scan * order.size + position) * (S.slots.saved_count * H)
+    position, live = own_positions(order, S)
+    d_at, saved_at = d_gates + position * (S.slots.gradient_count * H), saved + position * (S.slots.saved_count * H)
+    if S.padded:  # the time loop saves a 1 / std of zero in the padding, where the input's values may be NaN
+        live = tl.load(saved_at + S.slots.candidate_term * H, live, 0.0) != 0
     direction, group = direction_and_group(scan, S)
     row = (tl.program_id(0).to(tl.int64) * S.directions + direction) * (2 * S.norms) + norm
     sums += (row * S.groups + group) * (3 * H)
     if norm == S.norms - 1:
         gain_hh = of_direction(weights.gain_hh, scan, 1, S)
-        go_back((d_at + S.slots.d_recurrent_rz * H, saved_at, gain_hh), sums, position < order.size, S)
+        go_back((d_at + S.slots.d_recurrent_rz * H, saved_at, gain_hh), sums, live, S)
     elif S.norms == 2:
         gain_ih = of_direction(weights.gain_ih, scan, 1, S)
-        go_back((d_at, saved_at + S.slots.input_norm * H, gain_ih), sums, position < order.size, S)
+        go_back((d_at, saved_at + S.slots.input_norm * H, gain_ih), sums, live, S)

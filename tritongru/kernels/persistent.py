@@ -64,8 +64,8 @@ def products(w: Tiles, stage: Tiles, FIRST: tl.constexpr, COUNT: tl.constexpr, S
 
 
 @jit
-def row_sums(stage: Tiles, shares: Tiles, S: tl.constexpr) -> Tiles:
-    """The (1, row) sum of each tile over all of the layer's units."""
+def row_sums(stage: Tiles, shares: Tile, S: tl.constexpr) -> Tile:
+    """The (1, row) sums of a tile over all of the layer's units."""
     if S.engine == "resident":
         return resident.row_sums(stage, shares, S)
     else:

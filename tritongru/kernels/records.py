@@ -18,7 +18,6 @@ class Spec:
     hidden: int
     padded_hidden: int  # H, rounded up to whole tiles of the recurrent product's inputs
     operands: int  # H-wide operands that a step hands to the recurrent products
-    sums: int  # over all of a row's units, which LayerNorm needs in a step
     directions: int
     groups: int  # I and H are those of one group
     reverse: bool

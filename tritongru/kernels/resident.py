@@ -39,7 +39,7 @@ class Stage(NamedTuple):
     peaks: Tiles  # fp16x2, for each operand: each warp's peak of each row
     inverses: Tiles  # fp16x2, for each operand: the inverse of each row's scale
     scaling: Any
-    shares: Tiles  # LayerNorm, for each sum: its (part, row) shares
+    shares: Any  # (part, row): the shares of LayerNorm's sums
 
 
 @triton.constexpr_function
@@ -109,7 +109,7 @@ def plan_scaling(
         bound = one if batch.mask is None else gl.maximum(tile_peak(coords.state_mask, S), one)
         peaks = (weight_peaks[0] * bound, weight_peaks[1] * bound, weight_peaks[2] * bound)
         if S.norms:
-            peaks = times(peaks, largest_factors(bias.gain_hh, batch, S))
+            peaks = times(peaks, largest_factors(bias.gain_hh, batch.norm_eps, S))
         small, inverses = anywhere(needs_small_states(peaks, bias, S), S), weight_inverses(weight_peaks)
         measured = Scaling(inverses, (1 - small.to(gl.float32),), one)
         # Without biases `small` holds for any weights but zeros, so the kernel needs no branch.
@@ -136,9 +136,7 @@ def allocate_stage(scaling: Tiles, S: tl.constexpr) -> Stage:
         if S.operand_format == "fp16x2":
             peaks = peaks + (gl.allocate_shared_memory(gl.float32, [S.warps, S.block_b], PLAIN),)
             inverses = inverses + (gl.allocate_shared_memory(gl.float32, [1, S.block_b], PLAIN),)
-    shares = ()  # type: Tiles
-    for _ in gl.static_range(tl.constexpr(S.sums)):
-        shares = shares + (gl.allocate_shared_memory(gl.float32, [sum_parts(S), S.block_b], PLAIN),)
+    shares = gl.allocate_shared_memory(gl.float32, [sum_parts(S), S.block_b], PLAIN) if S.norms else ()
     return Stage(operands, peaks, inverses, scaling, shares)
 
 
@@ -233,16 +231,10 @@ def collect(stage: Stage, FIRST: tl.constexpr, OPERAND: tl.constexpr, sums: Tile
 
 
 @jit
-def row_sums(stage: Stage, shares: Tiles, S: tl.constexpr) -> Tiles:
+def row_sums(stage: Stage, shares: Tile, S: tl.constexpr) -> Tile:
     PARTS: tl.constexpr = sum_parts(S)
-    for i in gl.static_range(len(shares)):
-        # The axis is cut into two for the same reason as in `warp_peaks`.
-        stage.shares[i].store(
-            gl.sum(gl.sum(gl.reshape(shares[i], [PARTS, S.block_h // PARTS // 2, 2, S.block_b]), 2), 1)
-        )
+    # The axis is cut into two for the same reason as in `warp_peaks`.
+    stage.shares.store(gl.sum(gl.sum(gl.reshape(shares, [PARTS, S.block_h // PARTS // 2, 2, S.block_b]), 2), 1))
     barrier()
-    sums = ()  # type: Tiles
-    for i in gl.static_range(len(shares)):
-        total = gl.sum(stage.shares[i].load(parts_layout(PARTS, S)), 0)
-        sums = sums + (gl.convert_layout(total, gl.SliceLayout(0, tile_layout(S)), assert_trivial=True)[None, :],)
-    return sums
+    total = gl.sum(stage.shares.load(parts_layout(PARTS, S)), 0)
+    return gl.convert_layout(total, gl.SliceLayout(0, tile_layout(S)), assert_trivial=True)[None, :]

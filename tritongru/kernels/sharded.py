@@ -8,7 +8,7 @@ With `Spec.cluster`, the same words travel as `cluster` describes, and none of w
 The exchange buffer is (step, direction, row tile, operand, input // block_k, row, input % block_k). In the fp16x1
 format a sender scales each row in groups of 16 units, and a stage ends with the inverses of those scales, in fp32, as
 (operand, group, row). With LayerNorm it then holds each program's shares of the rows' sums, in fp32, as
-(sum, row, program). The buffer's contract:
+(row, program). The buffer's contract:
 - Every access is a relaxed one of whole 32-bit words, at GPU scope. The PTX memory model makes those atomic only
   against accesses of the same size, so two 16-bit values travel as one word.
 - Before each launch every bit of it is set, and `send` never writes a word with that pattern.
@@ -83,8 +83,8 @@ def shards(S: Spec) -> int:
 @triton.constexpr_function
 def stage_size(S: Spec) -> int:
     """In elements of the exchange buffer."""
-    shares = S.sums * S.block_b * shards(S) * units_per_word(S)
-    return shares_offset(S) + (shares if S.engine == "sharded" else 0)
+    shares = S.block_b * shards(S) * units_per_word(S)
+    return shares_offset(S) + (shares if S.norms and S.engine == "sharded" else 0)
 
 
 @triton.constexpr_function
@@ -185,7 +185,7 @@ def shares_layout(held: int, S: Spec) -> Any:
 
 @jit
 def share_offsets(program: Tile, S: tl.constexpr) -> Tile:
-    """The words (1, program, row) of a stage that hold the shares of the first sum."""
+    """The words (1, program, row) of a stage that hold these programs' shares."""
     _, _, row = indices(1, 1, S.block_b, shares_layout(1, S))
     return shares_offset(S) // units_per_word(S) + row * shards(S) + program
 
@@ -199,9 +199,8 @@ def prefetch_stage(start: Tile, wanted: Tile, S: tl.constexpr) -> None:
     if S.operand_format == "fp16x1":
         for operand in gl.static_range(1 if S.reset_after else tl.constexpr(S.operands)):
             prefetch(own_scales(start, operand, S), wanted)
-    for i in gl.static_range(tl.constexpr(S.sums)):
-        own_shares = share_offsets(cluster.shard(S), S) + i * S.block_b * shards(S)
-        prefetch(start.to(gl.pointer_type(gl.float32)) + own_shares, wanted)
+    if S.norms:
+        prefetch(start.to(gl.pointer_type(gl.float32)) + share_offsets(cluster.shard(S), S), wanted)
 
 
 @jit
@@ -322,27 +321,20 @@ def shard_slots(S: Spec) -> int:
 
 
 @jit
-def row_sums(stage: Stage, shares: Tiles, S: tl.constexpr) -> Tiles:
+def row_sums(stage: Stage, shares: Tile, S: tl.constexpr) -> Tile:
     """A second exchange in the step. Every program adds all the shares in the same order, and so gets the same sums."""
     LAYOUT: tl.constexpr = shares_layout(1, S)
-    STRIDE: tl.constexpr = S.block_b * shards(S)
-    words, own = (), share_offsets(cluster.shard(S), S)  # type: Tiles, Tile
-    for i in gl.static_range(len(shares)):
-        tile = gl.reshape(shares[i], [1, S.block_h, S.block_b])
-        total = gl.sum(gl.convert_layout(tile, shares_layout(units_held(S), S), assert_trivial=True), 1)[:, None, :]
-        words = words + (gl.convert_layout(total, LAYOUT, assert_trivial=True).to(gl.uint32, bitcast=True),)
+    tile = gl.reshape(shares, [1, S.block_h, S.block_b])
+    total = gl.sum(gl.convert_layout(tile, shares_layout(units_held(S), S), assert_trivial=True), 1)[:, None, :]
+    words = gl.convert_layout(total, LAYOUT, assert_trivial=True).to(gl.uint32, bitcast=True)
     _, program, row = indices(1, shard_slots(S), S.block_b, LAYOUT)
-    offsets = share_offsets(gl.minimum(program, shards(S) - 1), S)
+    own, offsets = share_offsets(cluster.shard(S), S), share_offsets(gl.minimum(program, shards(S) - 1), S)
     if S.cluster:
         _, peer, _ = indices(1, S.block_h // units_held(S), S.block_b, LAYOUT)
         received = cluster.exchange_shares(stage.exchange, words, own, offsets, peer, row, S)
     else:
         start = stage.exchange.to(gl.pointer_type(gl.float32))
-        for i in gl.static_range(len(words)):
-            publish(start + own + i * STRIDE, words[i], LAYOUT)
-        received = poll(start + offsets, len(words), STRIDE, 1)
-    sums = ()  # type: Tiles
-    for i in gl.static_range(len(words)):
-        total = gl.sum(gl.where(program < shards(S), received[i], 0.0), 1)
-        sums = sums + (gl.convert_layout(total, tile_layout(S), assert_trivial=True),)
-    return sums
+        publish(start + own, words, LAYOUT)
+        received = poll(start + offsets, 1, 0, 1)[0]
+    total = gl.sum(gl.where(program < shards(S), received, 0.0), 1)
+    return gl.convert_layout(total, tile_layout(S), assert_trivial=True)

@@ -4,7 +4,7 @@ A step ends by handing the next product its operands, and the next step begins w
 the next step's reset and decay at its end, and backward finishes the previous step at its beginning, with one extra
 step after the last, in which no element is live.
 
-With LayerNorm a step pauses once, for sums over all units of a row. The engine takes each unit's shares from
+With LayerNorm a step pauses once, for a sum over all units of each row. The engine takes each unit's shares from
 `forward_shares` or `backward_shares`, adds them up in its own way, and passes the sums on.
 
 `core.slots` lists what forward saves and what backward writes.
@@ -59,7 +59,8 @@ class BackwardInputs(NamedTuple):
     scale: Tile
     previous: Entry
     undecayed: Tile
-    normalised: Tiles  # LayerNorm's triples, each followed by its 1 / std: the recurrent product's, then the input's
+    normalised: Tiles  # LayerNorm's triple, and then its 1 / std
+    normalised_input: Tiles  # the separate form's other triple
 
 
 @triton.jit
@@ -91,6 +92,14 @@ def load_scale(batch: Batch, coords: TileCoords, now: StepMask, S: tl.constexpr)
 
 
 @triton.jit
+def projection_at(buffers: Buffers, coords: TileCoords, now: StepMask, S: tl.constexpr) -> Tile:
+    if S.norms == 2 and buffers.saved is not None:  # where `norm.normalise_input` has put it
+        return address(buffers.saved, coords, now.origin, S.hidden, S) + S.slots.input_norm * S.hidden
+    else:
+        return address(buffers.gates, coords, now.origin, S.hidden, S)
+
+
+@triton.jit
 def load_inputs(batch: Batch, buffers: Buffers, coords: TileCoords, step: Tile, S: tl.constexpr) -> Tiles:
     """Only loads: nothing here waits for memory, so an engine can call it a step early."""
     H: tl.constexpr = S.hidden
@@ -101,7 +110,7 @@ def load_inputs(batch: Batch, buffers: Buffers, coords: TileCoords, step: Tile, 
         for i in tl.static_range(tl.constexpr(S.inputs)):
             gates = gates + (tl.load(at + i, now.live, 0.0),)
     else:
-        at = address(buffers.saved if S.backward else buffers.gates, coords, now.origin, H, S)
+        at = address(buffers.saved, coords, now.origin, H, S) if S.backward else projection_at(buffers, coords, now, S)
         for i in tl.static_range(3):
             gates = gates + (tl.load(at + i * H, now.live, 0.0),)
     scale = load_scale(batch, coords, now, S)
@@ -115,13 +124,11 @@ def load_inputs(batch: Batch, buffers: Buffers, coords: TileCoords, step: Tile, 
             saved_before = address(buffers.saved, coords, before.origin, H, S)
             undecayed = tl.load(saved_before + S.slots.undecayed * H, before.live, 0.0)
         entry = load_entry(batch, coords, before, S)
-        normalised = (gates + (gated,),) if S.norms else ()  # type: Tiles
-        if S.norms == 2:
-            projection = ()  # type: Tiles
-            for i in tl.static_range(3):
-                projection = projection + (tl.load(at + (S.slots.input_norm + i) * H, now.live, 0.0),)
-            normalised = normalised + (projection,)
-        return BackwardInputs(gates[0], gates[1], gates[2], gated, h, d_output, scale, entry, undecayed, normalised)
+        projection = ()  # type: Tiles
+        for i in tl.static_range(3 if S.norms == 2 else 0):
+            projection = projection + (tl.load(at + (S.slots.input_norm + i) * H, now.live, 0.0),)
+        rest = (h, d_output, scale, entry, undecayed, gates + (gated,) if S.norms else (), projection)
+        return BackwardInputs(gates[0], gates[1], gates[2], gated, *rest)
     else:
         return ForwardInputs(gates, scale, load_entry(batch, coords, step_mask(batch, coords, step + 1, S), S))
 
@@ -166,7 +173,7 @@ def prefetch_inputs(batch: Batch, buffers: Buffers, sectors: Tiles, step: Tile, 
     elif S.inputs > 0:
         prefetch(address(buffers.gates, sector_coords, then.origin, S.inputs, S, False), first)
     else:
-        prefetch(address(buffers.gates, sector_coords, then.origin, H, S) + slot * H, then.live & (slot < 3))
+        prefetch(projection_at(buffers, sector_coords, then, S) + slot * H, then.live & (slot < 3))
     if batch.resets is not None:
         prefetch(address(batch.resets, sector_coords, then.origin, 1, S), first)
     if batch.restored is not None and not S.backward:
@@ -203,28 +210,24 @@ def gated_state(h: Tile, r_product: Tile, x: ForwardInputs, bias: Biases, now: S
 
 
 @triton.jit
-def norm_inputs(products: Tiles, x: ForwardInputs, S: tl.constexpr) -> Tiles:
-    """The triple that each norm takes."""
+def norm_input(products: Tiles, x: ForwardInputs, S: tl.constexpr) -> Tiles:
     if S.norms == 1:
-        return ((products[0] + widen(x.gates[0]), products[1] + widen(x.gates[1]), products[2] + widen(x.gates[2])),)
+        return products[0] + widen(x.gates[0]), products[1] + widen(x.gates[1]), products[2] + widen(x.gates[2])
     else:
-        return products, x.gates
+        return products
 
 
 @triton.jit
-def forward_shares(products: Tiles, x: ForwardInputs, S: tl.constexpr) -> Tiles:
-    triples, shares = norm_inputs(products, x, S), ()  # type: Tiles, Tiles
-    for i in tl.static_range(len(triples)):
-        shares = shares + (norm.inner(triples[i], triples[i]),)
-    return shares
+def forward_shares(products: Tiles, x: ForwardInputs, S: tl.constexpr) -> Tile:
+    triple = norm_input(products, x, S)
+    return norm.inner(triple, triple)
 
 
 @triton.jit
-def apply_gains(normalised: Tiles, bias: Biases, S: tl.constexpr) -> Tiles:
-    """What takes the places of the recurrent products and of the input projection."""
+def input_terms(normalised: Tiles, bias: Biases, S: tl.constexpr) -> Tiles:
+    """What takes the input projection's place. In the joint form it has gone through the norm with the product."""
     zero = tl.cast(0.0, tl.float32)
-    projection = (zero, zero, zero) if S.norms == 1 else norm.times(normalised[1], bias.gain_ih)
-    return norm.times(normalised[0], bias.gain_hh), projection
+    return (zero, zero, zero) if S.norms == 1 else norm.times(normalised, bias.gain_ih)
 
 
 @triton.jit
@@ -253,21 +256,21 @@ def forward(
     coords: TileCoords,
     now: StepMask,
     S: tl.constexpr,
-    sums: Tiles = None,
+    row_sums: Tile = None,
 ) -> Tiles:
     """Returns the state that enters the next step, and the values for `record_forward`."""
     projection = x.gates
     if S.norms:
-        triples, normalised = norm_inputs(products, x, S), ()  # type: Tiles, Tiles
-        for i in tl.static_range(len(triples)):
-            normalised = normalised + (norm.normalise(triples[i], sums[i], batch, S),)
-        products, projection = apply_gains(normalised, bias, S)
+        triple, inverse = norm_input(products, x, S), norm.inverse_std(row_sums, batch.norm_eps, S)
+        # The gains come first, since they need not wait for the sums.
+        products = norm.times(norm.times(triple, bias.gain_hh), (inverse, inverse, inverse))
+        projection = input_terms(projection, bias, S)
     r_pre, z_pre, n_pre, h_n, gated = pre_activations(h, products, projection, bias, S)
     output = cell.update(h, z_pre, bias.z, n_pre, widen(x.scale), S)
     output = tl.where(now.live, output, h)
     entering, undecayed = enter(output, x.next)
     if S.norms:
-        saved = blank_all(normalised[0] + (h,) + (normalised[1] if S.norms == 2 else ()), now, S)
+        saved = blank_all(norm.times(triple, (inverse, inverse, inverse)) + (inverse, h), now, S)
     else:
         candidate_term = h_n if S.reset_after else blank_padding(masked(gated, batch, coords), now, S)
         saved = (r_pre, z_pre, n_pre, candidate_term, blank_padding(h, now, S))
@@ -294,9 +297,10 @@ def record_forward(
 def restore_gates(x: BackwardInputs, bias: Biases, S: tl.constexpr) -> BackwardInputs:
     """With LayerNorm, forward saves the normalised values in place of the pre-activations."""
     if S.norms:
-        products, projection = apply_gains(x.normalised, bias, S)
+        products, projection = norm.times(x.normalised, bias.gain_hh), input_terms(x.normalised_input, bias, S)
         r_pre, z_pre, n_pre, h_n, _ = pre_activations(x.h, products, projection, bias, S)
-        return BackwardInputs(r_pre, z_pre, n_pre, h_n, x.h, x.d_output, x.scale, x.previous, x.undecayed, x.normalised)
+        rest = (x.h, x.d_output, x.scale, x.previous, x.undecayed, x.normalised, x.normalised_input)
+        return BackwardInputs(r_pre, z_pre, n_pre, h_n, *rest)
     else:
         return x
 
@@ -330,16 +334,16 @@ def reset_backward(gradient: Tile, x: BackwardInputs, bias: Biases, now: StepMas
 
 
 @triton.jit
-def backward_shares(d_products: Tiles, x: BackwardInputs, bias: Biases) -> Tiles:
-    return (norm.inner(d_products, norm.times(x.normalised[0], bias.gain_hh)),)
+def backward_shares(d_products: Tiles, x: BackwardInputs, bias: Biases) -> Tile:
+    return norm.inner(d_products, norm.times(x.normalised, bias.gain_hh))
 
 
 @triton.jit
-def norm_backward(d_products: Tiles, sums: Tiles, x: BackwardInputs, bias: Biases, S: tl.constexpr) -> Tiles:
+def norm_backward(d_products: Tiles, row_sums: Tile, x: BackwardInputs, bias: Biases, S: tl.constexpr) -> Tiles:
     """From the gradients of the recurrent products after their norm and gain, to those before."""
-    gradients, saved, results = norm.times(d_products, bias.gain_hh), x.normalised[0], ()  # type: Tiles, Tiles, Tiles
+    gradients, saved, results = norm.times(d_products, bias.gain_hh), x.normalised, ()  # type: Tiles, Tiles, Tiles
     for i in tl.static_range(3):
-        results = results + (norm.normalise_backward(gradients[i], saved[i], saved[3], sums[0], S),)
+        results = results + (norm.normalise_backward(gradients[i], saved[i], saved[3], row_sums, S),)
     return results
 
 

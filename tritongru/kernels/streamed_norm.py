@@ -1,7 +1,7 @@
 """What `streamed` keeps between the two phases of a step with LayerNorm, while a row's sums are not yet known.
 
 The buffer is (direction, row, column), in the precision of the gate arithmetic. A row holds a triple of padded width,
-and then, for each of its sums, the share of each tile of units. A `grid_barrier` lies between a store and any load.
+and then each tile's share of the row's sum. A `grid_barrier` lies between a store and any load.
 """
 
 import triton
@@ -19,7 +19,7 @@ def share_slots(S: Spec) -> int:
 
 @triton.constexpr_function
 def row_size(S: Spec) -> int:
-    return 3 * S.padded_hidden + S.sums * share_slots(S)
+    return 3 * S.padded_hidden + share_slots(S)
 
 
 @triton.jit
@@ -28,24 +28,21 @@ def own_rows(buffer: Tile, coords: TileCoords, S: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def store(buffer: Tile, triple: Tiles, shares: Tiles, coords: TileCoords, S: tl.constexpr) -> None:
+def store(buffer: Tile, triple: Tiles, shares: Tile, coords: TileCoords, S: tl.constexpr) -> None:
     rows = own_rows(buffer, coords, S)
     for i in tl.static_range(3):
         tl.store(rows + i * S.padded_hidden + coords.unit, triple[i])
-    for i in tl.static_range(len(shares)):
-        at = rows + 3 * S.padded_hidden + i * share_slots(S) + coords.unit // S.block_h
-        total, _ = tl.broadcast(tl.sum(shares[i], 1)[:, None], at)
-        tl.store(at, total, coords.unit % S.block_h == 0)
+    at = rows + 3 * S.padded_hidden + coords.unit // S.block_h
+    total, _ = tl.broadcast(tl.sum(shares, 1)[:, None], at)
+    tl.store(at, total, coords.unit % S.block_h == 0)
 
 
 @triton.jit
 def load(buffer: Tile, coords: TileCoords, S: tl.constexpr) -> Tiles:
     """The triple, and the rows' sums. Every program adds the shares in the same order."""
     rows, tile = own_rows(buffer, coords, S), tl.arange(0, share_slots(S))[None, :]
-    triple, sums = (), ()  # type: Tiles, Tiles
+    triple = ()  # type: Tiles
     for i in tl.static_range(3):
         triple = triple + (tl.load(rows + i * S.padded_hidden + coords.unit),)
-    for i in tl.static_range(tl.constexpr(S.sums)):
-        at = rows + 3 * S.padded_hidden + i * share_slots(S) + tile
-        sums = sums + (tl.sum(tl.load(at, tile < S.padded_hidden // S.block_h, 0.0), 1)[:, None],)
-    return triple, sums
+    shares = tl.load(rows + 3 * S.padded_hidden + tile, tile < S.padded_hidden // S.block_h, 0.0)
+    return triple, tl.sum(shares, 1)[:, None]

@@ -1,5 +1,6 @@
-"""The host side of LayerNorm's two kernels. Each class is built once from `TensorInfo`s, and then given the tensors."""
+"""The host side of LayerNorm's kernels. Each class is built once from `TensorInfo`s, and then given the tensors."""
 
+import math
 import struct
 
 import torch
@@ -27,6 +28,18 @@ class CentredWeights:
         w_ih, w_hh = (tuple([w.new_empty(*w.shape, dtype=self.dtype) for w in own]) for own in weights[:2])
         self.kernel.launch(self.grid, weights, w_ih, w_hh)
         return weights._replace(w_ih=w_ih, w_hh=w_hh)
+
+
+class InputNorm:
+    """The separate form's norm of the input projection."""
+
+    def __init__(self, runner: Runner, layer: Layer, options: Options) -> None:
+        self.kernel, positions = runner.normalise_input, math.prod(layer.x.shape[:-1])
+        self.grid = (cdiv(positions, self.kernel.spec.block_b), 1, runner.variant.scans)
+        self.constants = epsilon(options), Positions(positions, 0)
+
+    def __call__(self, gates: Tensor, saved: Tensor | None) -> None:
+        self.kernel.launch(self.grid, gates, saved, *self.constants)
 
 
 class NormGradients:

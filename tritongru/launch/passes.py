@@ -23,7 +23,7 @@ from .arguments import (
     scan_strides,
 )
 from .controls import control_gradient, mask_gradient, restored_gradient
-from .norm import CentredWeights, NormGradients, epsilon
+from .norm import CentredWeights, InputNorm, NormGradients, epsilon
 from .projected import ProjectedGradient, ProjectedInput, RecurrentGradients
 from .projections import InputGradient, InputProjection, WeightGradients
 from .recurrence import Recurrence
@@ -69,7 +69,7 @@ class Forward(Pass):
             fresh = TensorInfo(shape, contiguous_strides(shape), options.dtype, layer.x.device, False, 0, False)  # type: ignore[arg-type]
             self.output = SequenceArgument(fresh, layer.groups, layer.hidden)
         self.recurrence = Recurrence(runner, False, *layer.extent(), chunk)
-        self.projection = None
+        self.projection, self.input_norm = None, InputNorm(runner, layer, options) if layer.norm == "separate" else None
         if layer.w_ih is None:
             self.x: SequenceArgument = ProjectedInput(layer.x, options)
         elif runner.forward.spec.inputs:  # the kernel projects the input itself
@@ -91,6 +91,8 @@ class Forward(Pass):
             gates = self.x.bind(x)
         else:
             gates = record(Strided, (self.projection(x, weights.w_ih), *self.gate_strides))
+            if self.input_norm is not None:
+                self.input_norm(gates.data, saved)
         self.recurrence.run(batch, self.buffers(gates, saved, output, layer.hx, h_n), weights)
         return results
 

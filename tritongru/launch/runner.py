@@ -36,7 +36,9 @@ class Runner:
         if variant.norm:
             # Narrow tiles spread a matrix over many SMs. Each column's mean needs all of its rows.
             self.centre = self.plain_kernel(norm.centre, Tiling(256, 16, 16, 8))
-            self.norm_gradients = self.plain_kernel(norm.norm_gradients, Tiling(32, 128, 16, 8))
+            # Programs of one warp add up rows and columns without shared memory.
+            self.normalise_input = self.plain_kernel(norm.normalise_input, Tiling(4, 128, 16, 1))
+            self.norm_gradients = self.plain_kernel(norm.norm_gradients, Tiling(16, 64, 16, 1))
         if plan.backward:
             self.backward = self.time_loop(plan.backward, backward=True)
             self.input_gradient = self.product(products.project, 2**31, variant.inputs, backward=True)

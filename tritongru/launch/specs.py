@@ -4,7 +4,7 @@ from ..core.slots import slots_for
 from ..kernels.records import Spec
 from ..plan.clusters import mailbox_bytes
 from ..plan.problem import Tiling, Variant
-from ..plan.tilings import is_fp16x1, operand_count, operand_format, padded_hidden, sum_count
+from ..plan.tilings import is_fp16x1, operand_count, operand_format, padded_hidden
 
 
 def make_spec(variant: Variant, engine: str, tiling: Tiling, backward: bool, arch: int, inputs: int = 0) -> Spec:
@@ -15,7 +15,6 @@ def make_spec(variant: Variant, engine: str, tiling: Tiling, backward: bool, arc
         hidden=variant.hidden,
         padded_hidden=padded_hidden(engine, variant.hidden, tiling),
         operands=operand_count(variant, backward),
-        sums=sum_count(variant, backward),
         directions=variant.directions,
         groups=variant.groups,
         reverse=variant.reverse,

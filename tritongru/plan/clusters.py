@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from .devices import DeviceProperties
 from .problem import Problem, Tiling, Variant
-from .tilings import cdiv, fit_weights, operand_count, padded_hidden, sum_count
+from .tilings import cdiv, fit_weights, operand_count, padded_hidden
 
 # Up to 128 one SM holds the weights in 16 bits. Above 512 they outgrow the registers of the largest cluster.
 HIDDEN = range(129, 513)
@@ -16,7 +16,7 @@ def mailbox_bytes(variant: Variant, tiling: Tiling, backward: bool) -> int:
     if not tiling.cluster:
         return 0
     elements = operand_count(variant, backward) * padded_hidden("sharded", variant.hidden, tiling) * tiling.block_b
-    return 128 + 2 * (elements * variant.itemsize + 4 * sum_count(variant, backward) * tiling.block_b * tiling.cluster)
+    return 128 + 2 * (elements * variant.itemsize + 4 * bool(variant.norm) * tiling.block_b * tiling.cluster)
 
 
 def cluster_count(variant: Variant, batch: int, tiling: Tiling, device: DeviceProperties) -> int:

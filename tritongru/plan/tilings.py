@@ -29,11 +29,6 @@ def operand_count(variant: Variant, backward: bool) -> int:
     return 3 if backward else 1 if variant.reset_after else 2
 
 
-def sum_count(variant: Variant, backward: bool) -> int:
-    """The sums over a row's units that LayerNorm needs in a step."""
-    return 2 if variant.norm == "separate" and not backward else 1 if variant.norm else 0
-
-
 def operand_format(engine: str, variant: Variant, backward: bool) -> str:
     """How a kernel's products hold their operands; `kernels.operands` describes the formats."""
     if engine == "products":
