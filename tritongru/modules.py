@@ -114,6 +114,9 @@ class Settings(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         vars(self).pop("_flat_weights", None)
+        if hidden := [name for name, _ in self.named_children() if name in self._defaults]:
+            raise ValueError(f"the pickled module's own {hidden[0]} would be hidden by the setting of that name")
+        checks.check_settings(layer_norm=self.layer_norm)
         if not self.reset_after:
             own_buffers(self).pop(checkpoints.MARKER, None)
         if suffix := suffix_of(self):

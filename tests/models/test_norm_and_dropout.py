@@ -274,3 +274,10 @@ def test_convert_leaves_a_module_whose_own_attribute_would_become_a_setting():
     module.layer_norm = nn.LayerNorm(H)
     with pytest.warns(UserWarning, match="its own attribute layer_norm"):
         assert type(tritongru.convert(module)) is nn.GRU
+
+
+def test_a_pickle_whose_own_submodule_a_setting_would_hide_is_refused():
+    module = make()
+    module._modules["layer_norm"] = nn.LayerNorm(H)  # as a subclass could before there was such a setting
+    with pytest.raises(ValueError, match="own layer_norm"):
+        pickle.loads(pickle.dumps(module))

@@ -63,6 +63,7 @@ main(sys.argv[1:])"""
     [
         ("--bidirectional --layers 2 --packed --no-bias", "nn.GRU", {"directions": 2, "precision": "fp16"}),
         ("--reset-state --layers 2", "PyTorch loop", {"slots": slots_for(True, False, False, True)}),
+        ("--groups 2 --input 4 --layer-norm joint --state-mask", "PyTorch loop", {"hidden": 2, "norms": 1}),
         ("--dtype float32 --inference", "nn.GRU", {"precision": "tf32", "backward": False}),
         ("--dtype float32 --no-tf32 --reset-before", "PyTorch loop", {"precision": "fp32", "reset_after": False}),
         (
@@ -169,6 +170,8 @@ def test_inspect_other_engines(flags, kernel):
         ("inspect --layers 100000", 2, "--layers: 100000 is too large"),
         ("inspect --steps 10000000 --batch 10000000", 1, "GiB of GPU memory"),
         ("tune --hidden 16000 --layers 250", 1, "GiB of GPU memory"),
+        ("bench --groups 3", 1, "--hidden is the total of all groups, so groups=3 must divide it"),
+        ("inspect --layer-norm joint --reset-before", 1, "layer_norm cannot be combined with reset_after=False"),
         ("bench --dtype int8", 2, "bfloat16"),
         ("inspect --arch sm_75", 2, "sm_80"),
         ("inspect --engine resident --hidden 512", 1, "resident serves H up to"),

@@ -174,3 +174,11 @@ def test_many_short_calls_of_a_layer_point_to_the_recipe(kind, total, steps, poi
     text, title = str(tritongru.explain(Split(kind, steps), sequence(total))), "Rollouts split at episode ends"
     assert (f'"{title}" in docs/recipes.md\n  gru layer 0 (4 calls)' in text, "resets=" in text) == (points, points)
     assert f"## {title}\n" in (ROOT / "docs" / "recipes.md").read_text()
+
+
+def test_explain_names_the_norm_and_the_mask_and_draws_no_random_numbers():
+    module, x = make(layer_norm="joint", recurrent_dropout=0.5), sequence()
+    before = torch.get_rng_state()
+    assert "T=3 with joint LayerNorm and a state mask in" in str(tritongru.explain(module, x))
+    assert torch.equal(torch.get_rng_state(), before)
+    assert "T=3 with joint LayerNorm in" in str(tritongru.explain(module.eval(), x))

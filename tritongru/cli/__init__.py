@@ -8,7 +8,7 @@ import torch
 from .. import __version__
 from ..core.errors import BrokenKernel, CannotServe
 from . import bench, cache, inspect, tune
-from .common import Failure, check_memory
+from .common import Failure, check_call
 
 COMMANDS = {"bench": bench, "inspect": inspect, "tune": tune, "cache": cache}
 
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     try:
         if "hidden" in options:
-            check_memory(options)
+            check_call(options)
         COMMANDS[options.command].run(options)
     except (Failure, CannotServe, BrokenKernel, torch.OutOfMemoryError) as error:
         parser.exit(1, f"tritongru {options.command}: {error}\n")

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..core.errors import CannotServe
+from ..modules import inexpressible_settings
 from ..plan.problem import ENGINES
 from ..runtime.eligibility import use_engine
 from ..tools.convert import revert
@@ -23,7 +24,8 @@ from ..tuning import selfcheck, timing
 from . import common
 from .common import Call, Failure
 
-TINY = {"input": 5, "hidden": 6, "batch": 2, "steps": 3, "layers": 2}  # the interpreter takes 15 ms a step and program
+# The interpreter takes 15 ms a step and program. The input and hidden sizes here are those of one group.
+TINY = {"groups": 2, "input": 5, "hidden": 6, "batch": 2, "steps": 3, "layers": 2}
 Results = dict[str, Tensor]
 
 
@@ -41,7 +43,7 @@ def with_data(call: Call, data: Tensor) -> Call:
 
 
 def baseline_name(call: Call) -> str:
-    return "nn.GRU" if call.module.reset_after and not call.controls else "PyTorch loop"
+    return "PyTorch loop" if call.controls or inexpressible_settings(call.module) else "nn.GRU"
 
 
 def baseline(call: Call, dtype: torch.dtype) -> Call:
@@ -159,12 +161,20 @@ def able_engines(call: Call) -> list[str]:
     return able
 
 
+def shrink(options: argparse.Namespace) -> None:
+    groups = options.groups
+    for name, limit in TINY.items():
+        if name in ("input", "hidden"):
+            setattr(options, name, options.groups * min((getattr(options, name) or 0) // groups or limit, limit))
+        else:
+            setattr(options, name, min(getattr(options, name), limit))
+
+
 def run(options: argparse.Namespace) -> None:
     console, no_gpu = common.console(), common.missing_gpu()
     common.choose_triton_mode(interpret=bool(no_gpu))
     if no_gpu:
-        for name, limit in TINY.items():
-            setattr(options, name, min(getattr(options, name) or limit, limit))
+        shrink(options)
     call, engine = common.make_call(options, "cpu" if no_gpu else "cuda"), options.engine or ""
     if no_gpu:
         console.print(f"{no_gpu}, so the kernels run in Triton's interpreter, at a tiny size.")

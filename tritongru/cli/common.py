@@ -11,13 +11,14 @@ import torch
 from rich.console import Console
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from ..core.features import CONTROLS
+from ..core import checks
+from ..core.features import CONTROLS, GAINS
 from ..modules import GRU
 from ..plan.devices import KNOWN, facts
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 # Far beyond any real model, and small enough that the host builds the layers and their tables of T and B quickly.
-LARGEST = {"input": 2**15, "hidden": 2**14, "batch": 2**24, "steps": 2**24, "layers": 2**8}
+LARGEST = {"input": 2**15, "hidden": 2**14, "batch": 2**24, "steps": 2**24, "layers": 2**8, "groups": 2**14}
 LARGEST_MEMORY = 2**39  # bytes, which is more than any GPU has
 
 
@@ -40,10 +41,15 @@ def size(name: str) -> Callable[[str], int]:
     return parse
 
 
-def check_memory(options: argparse.Namespace) -> None:
-    """Refuse sizes whose weights, input and gates alone would fit on no GPU."""
+def check_call(options: argparse.Namespace) -> None:
+    """Refuse settings that the layer would, and sizes whose weights, input and gates alone would fit on no GPU."""
     inputs, gates = options.input or options.hidden, 3 * options.hidden * (1 + options.bidirectional)
-    weights = gates * (inputs + options.hidden * (2 * options.layers - 1))
+    try:
+        checks.check_groups(options.groups, **{"--hidden": options.hidden, "--input": inputs})
+        checks.check_settings(not options.reset_before, layer_norm=options.layer_norm)
+    except ValueError as error:
+        raise Failure(str(error)) from None
+    weights = gates * (inputs + options.hidden * (2 * options.layers - 1)) // options.groups
     values = weights + options.steps * options.batch * (inputs + gates)
     if (needed := values * getattr(torch, options.dtype).itemsize) > LARGEST_MEMORY:
         raise Failure(f"{describe(options)} is too large: it needs over {needed >> 30:,} GiB of GPU memory")
@@ -57,6 +63,7 @@ def add_call_arguments(parser: argparse.ArgumentParser) -> None:
         ("batch", "B", 32, "sequences in a batch"),
         ("steps", "T", 256, "sequence length"),
         ("layers", "N", 1, "stacked layers"),
+        ("groups", "G", 1, "independent GRUs side by side, of which I and H are the totals"),
     ):
         sizes.add_argument(f"--{name}", type=size(name), metavar=letter, default=default, help=f"{meaning} ({default})")
     sizes.add_argument("--dtype", choices=DTYPES, default="float16", help="of weights and input (float16)")
@@ -71,6 +78,7 @@ def add_call_arguments(parser: argparse.ArgumentParser) -> None:
         **{control.name.replace("_", "-"): control.meaning for control in CONTROLS},
     }.items():
         features.add_argument(f"--{name}", action="store_true", help=meaning)
+    features.add_argument("--layer-norm", choices=list(filter(None, GAINS)), help="LayerNorm in this form")
 
 
 class Call(NamedTuple):
@@ -90,6 +98,8 @@ def make_call(options: argparse.Namespace, device: str) -> Call:
         bias=not options.no_bias,
         bidirectional=options.bidirectional,
         reset_after=not options.reset_before,
+        groups=options.groups,
+        layer_norm=options.layer_norm,
         **like,
     )
     x = torch.randn(steps, rows, inputs, **like)
@@ -115,7 +125,9 @@ def precision_flags(options: argparse.Namespace) -> contextlib.AbstractContextMa
 def describe(options: argparse.Namespace) -> str:
     flags = [name.replace("_", "-") for name, value in vars(options).items() if value is True]
     sizes = f"I={options.input or options.hidden} H={options.hidden} B={options.batch} T={options.steps}"
-    return ", ".join([sizes, *[f"{options.layers} layers"] * (options.layers > 1), options.dtype, *flags])
+    counts = [f"{count} {name}" for name in ("layers", "groups") if (count := getattr(options, name)) > 1]
+    norm = [f"{options.layer_norm} LayerNorm"] * bool(options.layer_norm)
+    return ", ".join([sizes, *counts, options.dtype, *norm, *flags])
 
 
 def missing_gpu() -> str:

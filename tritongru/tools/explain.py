@@ -125,8 +125,10 @@ def plan_layer(layer: Layer, options: Options, call: PublicCall) -> Planned:
     )
     inputs = f"I={variant.inputs}" if variant.inputs else "projected input,"
     inputs = f"{variant.groups} groups of {inputs}" if variant.groups > 1 else inputs
+    extras = [f"{layer.norm} LayerNorm"] * bool(layer.norm) + ["a state mask"] * (layer.mask is not None)
+    features = f" with {' and '.join(extras)}" if extras else ""
     reasons = [
-        f"{inputs} H={variant.hidden} B={rows} T={steps} in {variant.precision} on {properties.name}",
+        f"{inputs} H={variant.hidden} B={rows} T={steps}{features} in {variant.precision} on {properties.name}",
         f"chosen by {source}: {why}",
         *state.disabled.get((device, variant), {}).values(),
         *[SECOND_DERIVATIVES] * variant.training,

@@ -19,6 +19,9 @@ from ..modules import GRU
 # The only value that our layer can express, for each option of a Keras GRU. These are Keras's defaults too.
 KERAS_FIXED = {"activation": "tanh", "recurrent_activation": "sigmoid", "stateful": False}
 KERAS_TRAINING_ONLY = ("dropout", "_regularizer", "_constraint")  # how these options' names end
+OUR_DROPOUT = (
+    ". You may set the layer's recurrent_dropout, whose gates share one mask where Keras's each have their own"
+)
 ONNX_DIRECTIONS = {1: "forward", 2: "bidirectional"}
 # Sigmoid and Tanh read no alpha or beta, and `output_sequence`, of the first opsets, only makes an output optional.
 ONNX_INERT = ("activation_alpha", "activation_beta", "output_sequence")
@@ -108,7 +111,8 @@ def from_keras(weights: Any, *, reset_after: bool | None = None) -> GRU:
         raise ValueError("the Keras layer has no weights yet: build or call it first")
     module = from_keras_arrays(arrays, reset_after, batch_first=not first.get("time_major"))
     if lost := sorted({k for each in directions for k, v in each.items() if v and k.endswith(KERAS_TRAINING_ONLY)}):
-        warnings.warn(f"tritongru.from_keras leaves out what acts only in training: {', '.join(lost)}", stacklevel=2)
+        message = f"tritongru.from_keras leaves out what acts only in training: {', '.join(lost)}"
+        warnings.warn(message + OUR_DROPOUT * ("recurrent_dropout" in lost), stacklevel=2)
     return module.requires_grad_(config.get("trainable", True))
 
 
