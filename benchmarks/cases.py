@@ -8,6 +8,8 @@ PRECISIONS = ("fp16", "fp32", "bf16")  # fp32 is float32 under PyTorch's default
 MODES = ("forward", "training")
 INTERFACES = ("module", "function", "cell", "packed", "graph", "compiled")
 FEATURES = ("lengths", "resets", "reset_state", "update_scale", "state_decay", "zoneout", "reset_before", "projected")
+NORMS = {"separate_norm": "separate", "joint_norm": "joint"}
+IN_THE_PRODUCT = ("recurrent_dropout", *NORMS)  # features that act on the recurrent product
 
 
 class Case(NamedTuple):
@@ -70,7 +72,16 @@ def features():
             for training in (False, True):
                 name = f"{feature}-{label(size)}"
                 yield Case("features", name, sized, "fp16", training, peers, feature=feature)
+    for size in (square(128, 32, 256), square(256, 32, 256)):
+        for feature in IN_THE_PRODUCT:
+            for training in (False, True):
+                name = f"{feature}-{label(size)}"
+                yield Case("features", name, size, "fp16", training, ("plain", "loop"), feature=feature)
     for training in (False, True):
+        size = square(512, 16, 64)  # as in dreamerv3-torch
+        yield Case(
+            "features", f"dreamer-{label(size)}", size, "fp16", training, ("plain", "Dreamer"), "cell", "joint_norm"
+        )
         for size in (square(16, 32, 256), square(128, 32, 256)):
             for feature in ("groups", "vmap"):
                 name, sized = f"{feature}8-{label(size)}", size._replace(groups=8)

@@ -13,6 +13,7 @@ import tritongru
 from tritongru.plan.problem import DTYPES
 
 from . import models
+from .cases import NORMS
 
 LOOP_STEPS = 64  # the eager loop is bound by launches, and would take a minute on the longest workloads
 WRONG = 0.25  # a peer this far from float64 is not imprecise: it computes something else
@@ -57,7 +58,12 @@ class Comparison:
         torch.manual_seed(0)
         self.case, self.device, self.dtype = case, device, DTYPES[case.precision]
         size, positions = case.size, (case.size.steps, case.size.batch)
-        self.settings = {"zoneout": 0.1 * (case.feature == "zoneout"), "reset_after": case.feature != "reset_before"}
+        self.settings = {
+            "zoneout": 0.1 * (case.feature == "zoneout"),
+            "recurrent_dropout": 0.2 * (case.feature == "recurrent_dropout"),
+            "reset_after": case.feature != "reset_before",
+            "layer_norm": NORMS.get(case.feature),
+        }
         self.weights = list(self.stack(nn.GRU if size.groups == 1 else tritongru.GRU, self.dtype).parameters())
         like = {"device": device, "dtype": self.dtype}
         self.x = torch.randn(*positions, size.groups * size.inputs, **like)
@@ -84,20 +90,21 @@ class Comparison:
         settings |= {"groups": groups} if groups > 1 else {}
         return kind(*shape, bidirectional=size.bidirectional, device=self.device, dtype=dtype, **settings)
 
-    def cell(self, kind):
-        return kind(self.case.size.inputs, self.case.size.hidden, device=self.device, dtype=self.dtype)
+    def cell(self, kind, **settings):
+        return kind(self.case.size.inputs, self.case.size.hidden, device=self.device, dtype=self.dtype, **settings)
 
     def loaded(self, module, group=None):
+        """A norm's gains come last, and keep their first values."""
         with torch.no_grad():
-            for parameter, value in zip(module.parameters(), self.weights, strict=True):
+            for parameter, value in zip(module.parameters(), self.weights, strict=False):
                 parameter.copy_(value if group is None else value.chunk(self.case.size.groups)[group])
         return module
 
     def bind(self, model, module, controls, checkable=True, steps=None, packs=True, batch_major=False):
         """A forward call or a training step. Casting, cutting and packing the data happen here, and are not timed."""
         training, dtype, steps = self.case.training, next(module.parameters()).dtype, steps or len(self.x)
-        # In training mode cuDNN saves values for backward, even under no_grad. Zoneout draws its masks only in it.
-        module.train(training or self.case.feature == "zoneout")
+        # In training mode cuDNN saves values for backward, even under no_grad. Our masks are drawn only in it.
+        module.train(training or self.case.feature in ("zoneout", "recurrent_dropout"))
 
         def prepared(tensor):
             tensor = tensor[:steps].detach().to(dtype) if tensor.is_floating_point() else tensor[:steps]
@@ -127,7 +134,8 @@ class Comparison:
     def ours(self):
         interface = self.case.interface
         if interface == "cell":
-            return self.bind(models.stepped, self.loaded(self.cell(tritongru.GRUCell)), self.controls)
+            cell = self.cell(tritongru.GRUCell, layer_norm=self.settings["layer_norm"])
+            return self.bind(models.stepped, self.loaded(cell), self.controls)
         layer = self.loaded(self.stack(tritongru.GRU, self.dtype, **self.settings))
         if self.case.feature == "projected":
             return self.bind(models.normalised(models.projected), layer, {})
@@ -156,6 +164,10 @@ class Comparison:
         """`nn.GRU`, `nn.LSTM` and the plain layer run without the case's feature, which they do not have."""
         if name == "loop":
             return self.loop(self.dtype, LOOP_STEPS)
+        if name == "Dreamer":
+            return self.bind(models.dreamer, self.loaded(self.cell(tritongru.GRUCell, layer_norm="joint")), {})
+        if name == "plain" and self.case.interface == "cell":
+            return self.bind(models.stepped, self.loaded(self.cell(tritongru.GRUCell)), {}, False)
         if name == "plain":
             return self.bind(models.module, self.loaded(self.stack(tritongru.GRU, self.dtype)), {}, False)
         if name == "identity":

@@ -27,6 +27,17 @@ def stepped(cell, x, resets=None):
     return torch.stack(outputs)
 
 
+def dreamer(cell, x):
+    """Dreamer's operators at each step: one linear map of the joined input and state, a LayerNorm and the gates."""
+    weight, bias = torch.cat((cell.weight_ih, cell.weight_hh), 1), cell.bias_ih + cell.bias_hh
+    h, outputs = x.new_zeros(x.shape[1], cell.hidden_size), []
+    for x_t in x.unbind():
+        r, z, c = layer_norm(linear(torch.cat((x_t, h), 1), weight), bias.shape, cell.gain, bias).chunk(3, 1)
+        h = torch.lerp((r.sigmoid() * c).tanh(), h, z.sigmoid())
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
 def separate(layers, x):
     """Independent one-directional GRUs, one after the other."""
     return torch.cat([layer(part)[0] for layer, part in zip(layers, x.chunk(len(layers), -1), strict=True)], -1)
@@ -93,7 +104,7 @@ class ThroughIdentity:
         return torch.gru(x, hx, [self.identity, *weights], True, 1, 0.0, torch.is_grad_enabled(), False, False)[0]
 
 
-def scan(x, weights, reverse, reset_after, hx=None, lengths=None, resets=None, **controls):
+def scan(x, weights, reverse, reset_after, hx=None, lengths=None, resets=None, mask=None, **controls):
     """One direction. `resets` are those of the forward direction."""
     w_ih, w_hh, b_ih, b_hh = (*weights, None, None)[:4]
     hidden = w_hh.shape[1]
@@ -110,19 +121,45 @@ def scan(x, weights, reverse, reset_after, hx=None, lengths=None, resets=None, *
         if decays:
             h = h * decays[t]
         x_rz, x_n = gates[t].split(2 * hidden, -1)
-        h_rz, h_n = linear(h, w_hh, b_hh).split(2 * hidden, -1) if reset_after else (linear(h, w_rz, b_rz), None)
+        read = h if mask is None else h * mask
+        h_rz, h_n = linear(read, w_hh, b_hh).split(2 * hidden, -1) if reset_after else (linear(read, w_rz, b_rz), None)
         r, z = (x_rz + h_rz).sigmoid().chunk(2, -1)
-        n = (x_n + (r * h_n if reset_after else linear(r * h, w_n, b_n))).tanh()
+        n = (x_n + (r * h_n if reset_after else linear(r * read, w_n, b_n))).tanh()
         new = torch.lerp(h, n, scales[t] * (1 - z)) if scales else torch.lerp(n, h, z)
         outputs[t] = h = new if live is None else new.where(live[t], h)
     return torch.stack(outputs) if live is None else torch.stack(outputs) * live
 
 
+def normalised_scan(layer, x):
+    """Either form of LayerNorm, for one layer in one direction."""
+    w_ih, w_hh, b_ih, b_hh, *gains = layer.parameters()
+    h, shape, outputs = x.new_zeros(x.shape[1], layer.hidden_size), b_ih.shape, []
+    joint, bias = layer.layer_norm == "joint", b_ih + b_hh
+    for gates in (linear(x, w_ih) if joint else layer_norm(linear(x, w_ih), shape, gains[0], b_ih)).unbind():
+        if joint:
+            rz, c = layer_norm(torch.addmm(gates, h, w_hh.T), shape, gains[0], bias).split(2 * layer.hidden_size, -1)
+            r, z = rz.sigmoid().chunk(2, -1)
+            n = r * c
+        else:
+            x_rz, x_n = gates.split(2 * layer.hidden_size, -1)
+            h_rz, h_n = layer_norm(linear(h, w_hh), shape, gains[1], b_hh).split(2 * layer.hidden_size, -1)
+            r, z = (x_rz + h_rz).sigmoid().chunk(2, -1)
+            n = x_n + r * h_n
+        h = torch.lerp(n.tanh(), h, z)
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
 def loop(layer, x, mask_dtype, **controls):
     """The eager loop that people write for what cuDNN lacks, with the input projection taken out of it."""
+    if layer.layer_norm:
+        return normalised_scan(layer, x)
     if layer.zoneout:  # drawn as the layer draws it, so that one seed gives both the same mask
         mask = x.new_empty((*x.shape[:2], layer.hidden_size), dtype=mask_dtype).bernoulli_(1 - layer.zoneout)
         controls["update_scale"] = mask.to(x.dtype)
+    if keep := layer.recurrent_dropout and 1 - layer.recurrent_dropout:
+        mask = x.new_empty((x.shape[1], layer.hidden_size), dtype=torch.float32).bernoulli_(keep)
+        controls["mask"] = (mask / keep).to(x.dtype)
     weights = iter(layer.all_weights)
     for _ in range(layer.num_layers):
         both = [scan(x, next(weights), d == 1, layer.reset_after, **controls) for d in range(1 + layer.bidirectional)]

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from matplotlib.ticker import LogLocator
 
-from .cases import MODES, PRECISIONS
+from .cases import MODES
 from .pages import DOCS, table, write_page
-from .plots import panels, picture
-from .rows import MEAN_TARGET, NotFromAGpu, headline, load
-from .workloads import WORKLOADS
+from .plots import add_legend, panels, picture, speedup_bars
+from .rows import MEAN_TARGET, NotFromAGpu, headline, load, slowdown
 
 NONE = "There are no results: no benchmark has been run on a GPU and committed."
 LEGEND = (
@@ -40,16 +39,21 @@ def distance(row):
     return f"{row.time.median / row.floor:,.1f}x {row.bound}"
 
 
+def over_plain(row):
+    return f"{ratio:.2f}x" if (ratio := slowdown(row)) else ""
+
+
 def comparison(rows):
     peers = list(dict.fromkeys(peer for row in rows for peer in (*row.peers, *row.left_out)))
     sizes = "Peak MiB, ours / `nn.GRU`" if "nn.GRU" in peers else "Peak MiB"
-    return table(
-        ["Case", "Precision", "Pass", "Engine", "Ours", *peers, sizes, "Over the floor"],
-        [
-            [r.name, r.precision, r.mode, r.engine, r.time, *(against(r, p) for p in peers), memory(r), distance(r)]
-            for r in rows
-        ],
-    )
+    last = {"Over our plain layer": over_plain} if "plain" in peers else {}
+    last |= {sizes: memory, "Over the floor": distance}
+
+    def cells(r):
+        times = [r.time, *(against(r, peer) for peer in peers)]
+        return [r.name, r.precision, r.mode, r.engine, *times, *(cell(r) for cell in last.values())]
+
+    return table(["Case", "Precision", "Pass", "Engine", "Ours", *peers, *last], list(map(cells, rows)))
 
 
 def per_step(row, timing):
@@ -76,21 +80,11 @@ def host_table(rows):
 
 
 def workload_plot(rows):
-    figure, (pair,) = panels(2, height=6, sharex=True, sharey=True)
-    for axes, mode in zip(pair, MODES, strict=True):
-        for index, precision in enumerate(PRECISIONS):
-            shown = [r for r in rows if (r.mode, r.precision) == (mode, precision) and r.speedup("nn.GRU")]
-            places = [list(WORKLOADS).index(row.name) + 0.27 * (index - 1) for row in shown]
-            gains = [row.speedup("nn.GRU") - 1 for row in shown]
-            axes.barh(places, gains, 0.25, left=1, label=precision, color=f"C{index}")
-        axes.axvline(1, color="black")
+    speedups = {(row.name, row.precision, row.mode): [value] for row in rows if (value := row.speedup("nn.GRU"))}
+    figure, pair = speedup_bars(speedups, "speed-up over nn.GRU")
+    for axes in pair:
         axes.axvline(MEAN_TARGET, color="black", linestyle=":", label="target of the mean")
-        axes.set(title=mode, xscale="log", xlabel="speed-up over nn.GRU")
-        axes.set_yticks(range(len(WORKLOADS)), list(WORKLOADS))
-    pair[0].set_xscale("log", base=2)
-    pair[0].xaxis.set_major_formatter("{x:g}x")
-    pair[0].invert_yaxis()
-    figure.legend(*pair[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    add_legend(figure)
     return figure
 
 

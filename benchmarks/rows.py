@@ -117,9 +117,14 @@ def targets():
         chosen = [case for case in cases.recurrences() if case.size.hidden == hidden and not case.training]
         yield f"Forward recurrence, µs a step, H={hidden}", chosen, step_microseconds, max, bound
     controls = ("reset_state", "update_scale", "state_decay", "zoneout")
-    for bound, *names in [(1.1, "lengths", "resets"), (1.25, *controls), (2, "reset_before")]:
+    for bound, *names in [(1.1, "lengths", "resets", "recurrent_dropout"), (1.25, *controls), (2, "reset_before")]:
         chosen = [case for case in cases.features() if case.feature in names]
         yield f"Time over the plain layer's, {', '.join(names)}", chosen, slowdown, max, bound
+    for bound, sizes, large in (1.5, "H ≤ 128", False), (2.2, "H > 128", True):
+        chosen = [
+            case for case in cases.features() if case.feature in cases.NORMS and (case.size.hidden > 128) == large
+        ]
+        yield f"Time over the plain layer's, layer_norm, {sizes}", chosen, slowdown, max, bound
 
 
 def judged(name, values, expected, worst, bound):

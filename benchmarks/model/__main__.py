@@ -1,6 +1,6 @@
 """Predicts our layer's time on an H100 from its machine code. Needs no GPU: every figure is modelled, not timed.
 
-With no options, it models every workload and writes the tables in docs/model.md. With any, it prints them.
+With no options, it models every workload and writes docs/model.md's tables and chart. With any, it prints the tables.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from tritongru.plan.problem import ENGINES, Tiling
 
 from ..cases import MODES
 from ..pages import DOCS, write_page
+from ..plots import modelled_chart
 from ..workloads import WORKLOADS, Workload
 from . import features, sweep, tables
 from .layer import predict
@@ -123,6 +124,7 @@ def main():
         blocks += ["What each call launches:", tables.launches(rows)]
     if for_docs:
         page = DOCS / "model.md"
+        blocks.insert(1, modelled_chart({row.labels: row.speedups() for row in rows}, DOCS / "modelled.png"))
         write_page(page, [page.read_text(encoding="utf-8").partition(RESULTS)[0] + RESULTS, *blocks, *feature_blocks()])
     else:
         print("\n\n".join(blocks))

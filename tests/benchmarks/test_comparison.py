@@ -19,7 +19,7 @@ def tiny(suite, name):
     return comparison.Comparison(case.shrunk(), DEVICE)
 
 
-@pytest.mark.parametrize("feature", cases.FEATURES)
+@pytest.mark.parametrize("feature", cases.FEATURES + cases.IN_THE_PRODUCT)
 def test_each_feature_agrees_with_the_loop_that_it_replaces(feature):
     prepared = tiny(cases.features, feature)
     assert measuring.checked(prepared)[1]["engine"] == "resident"
@@ -96,8 +96,8 @@ def test_the_bare_exchange_delivers_every_value(by_counter):
     assert torch.equal(exchange().cpu(), exchange.expected())
 
 
-@pytest.mark.parametrize(("name", "peer"), [("groups", "separate"), ("cell-resets", "nn.GRU")])
-def test_groups_and_cell_resets_agree_with_the_code_that_they_replace(name, peer):
+@pytest.mark.parametrize(("name", "peer"), [("groups", "separate"), ("cell-resets", "nn.GRU"), ("dreamer", "Dreamer")])
+def test_groups_and_cells_agree_with_the_code_that_they_replace(name, peer):
     prepared = tiny(cases.features, name)
     assert measuring.checked(prepared)[1]["error"] < 0.01
     assert comparison.relative_error(prepared.peer(peer).run()[0], prepared.truth[0]) < 0.01
