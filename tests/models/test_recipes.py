@@ -38,8 +38,8 @@ def torch_twin(gru, **replaced):
 
 
 def test_every_recipe_has_a_test():
-    tested = {f"test_{re.sub('[ -]', '_', title.lower())}" for title in SECTIONS if title != "Recipes"}
-    assert len(tested) == 8 and tested <= globals().keys()
+    tested = {f"test_{re.sub('[^a-z]', '_', title.lower())}" for title in SECTIONS if title != "Recipes"}
+    assert len(tested) == 9 and tested <= globals().keys()
 
 
 def test_episode_resets(recipe):
@@ -111,6 +111,23 @@ def test_attention_gru(recipe):
     ours, expected = (torch.autograd.grad(result.sum(), r.query, retain_graph=True)[0] for result in (r.interest, h))
     assert_close(ours, expected)
     assert ours.all()
+
+
+@pytest.mark.parametrize("state_first", [False, True])
+def test_dreamer_s_cell(recipe, state_first):
+    r = recipe("Dreamer's cell")
+    for parameter in r.norm.parameters():
+        nn.init.uniform_(parameter, 0.5, 1.5)
+    cell, ours, theirs = r.from_dreamer(r.linear, r.norm, state_first), r.h.detach(), r.h.detach()
+    for step in r.x:
+        joined = torch.cat((theirs, step) if state_first else (step, theirs), 1)
+        reset, candidate, update = r.norm(r.linear(joined)).chunk(3, 1)
+        theirs = torch.lerp(theirs, (reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid())
+        ours = cell(step, ours)
+    assert_close(ours, theirs)
+    assert_close(torch.autograd.grad(loss(ours), r.x), torch.autograd.grad(loss(theirs), r.x))
+    with pytest.raises(ValueError, match="a bias before the norm"):
+        r.from_dreamer(nn.Linear(7, 12), r.norm)
 
 
 def test_an_input_that_is_already_projected(recipe):
