@@ -1,6 +1,6 @@
 """A GRU layer for PyTorch whose time loop runs in fused Triton kernels."""
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 from .core.errors import CannotServe
 from .functional import gru
