@@ -16,19 +16,20 @@ from ..dropin.support import our_nodes, tensors
 from ..oracle import UNIT_ROUNDOFF
 from ..support import DEVICE
 from ..tools.problems import problem_of, ranked_plan
-from .write import MODULES, PICKLED, PROGRAMS
+from .write import MODULES, PICKLED, PROGRAMS, STORED
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
-FOLDER = Path(__file__).parent / "0.1.0"
+HERE = Path(__file__).parent
+SAVED = [(release, name) for release, names in STORED.items() for name in names]
 
 
-def load(name, **options):
-    return torch.load(FOLDER / name, map_location=DEVICE, **options)
+def load(release, name, **options):
+    return torch.load(HERE / release / name, map_location=DEVICE, **options)
 
 
-def assert_gives_the_stored_values(module, name, launches):
+def assert_gives_the_stored_values(module, release, name, launches):
     """By the test rule: twice the error of plain torch, plus four roundings."""
-    call = load("calls.pt")[name]
+    call = load(release, "calls.pt")[name]
     results = module(*call["args"], **call["kwargs"])
     for ours, plain, exact in zip(*map(tensors, (results, call["plain"], call["exact"])), strict=True):
         assert (ours.shape, ours.dtype) == (plain.shape, plain.dtype)
@@ -37,39 +38,39 @@ def assert_gives_the_stored_values(module, name, launches):
     assert {spec.reset_after for spec in launches} == {"textbook" not in name}
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_a_state_dict(name, launches):
+@pytest.mark.parametrize(("release", "name"), SAVED)
+def test_a_state_dict(release, name, launches):
     module = MODULES[name]().to(DEVICE).eval()
-    module.load_state_dict(load("state_dicts.pt")[name])
-    assert_gives_the_stored_values(module, name, launches)
+    module.load_state_dict(load(release, "state_dicts.pt")[name])
+    assert_gives_the_stored_values(module, release, name, launches)
 
 
 @pytest.mark.parametrize(("saved", "built"), [("layer", "layer-textbook"), ("cell", "cell-textbook")])
 def test_a_state_dict_keeps_its_placement(saved, built):
     for source, target in ((saved, built), (built, saved)):
         with pytest.raises(RuntimeError, match=f"saved with reset_after={source == saved}"):
-            MODULES[target]().load_state_dict(load("state_dicts.pt")[source], strict=False)
+            MODULES[target]().load_state_dict(load("0.1.0", "state_dicts.pt")[source], strict=False)
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", PICKLED)
-def test_a_pickled_module(name, launches):
-    module, fresh = load("modules.pt", weights_only=False)[name], MODULES[name]()
+@pytest.mark.parametrize(("release", "name"), [pair for pair in SAVED if pair[1] in PICKLED])
+def test_a_pickled_module(release, name, launches):
+    module, fresh = load(release, "modules.pt", weights_only=False)[name], MODULES[name]()
     assert (type(module), repr(module)) == (type(fresh), repr(fresh))
     assert list(module.state_dict()) == list(fresh.state_dict())
-    assert_gives_the_stored_values(module, name, launches)
+    assert_gives_the_stored_values(module, release, name, launches)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_an_exported_program(name, launches):
-    program = move_to_device_pass(torch.export.load(FOLDER / f"{name}.pt2"), DEVICE)
+@pytest.mark.parametrize(("release", "name"), [pair for pair in SAVED if pair[1] in PROGRAMS[pair[0]]])
+def test_an_exported_program(release, name, launches):
+    program = move_to_device_pass(torch.export.load(HERE / release / f"{name}.pt2"), DEVICE)
     assert our_nodes(program.graph)
-    assert_gives_the_stored_values(program.module(), f"{name}.pt2", launches)
+    assert_gives_the_stored_values(program.module(), release, f"{name}.pt2", launches)
 
 
 @pytest.mark.filterwarnings("error")
 def test_the_tuning_file_keeps_its_entries_which_apply_only_to_their_release(monkeypatch):
-    path, problem = Path(shutil.copy(FOLDER / "tuning.json", cache.location())), problem_of(steps=3)
+    path, problem = Path(shutil.copy(HERE / "0.1.0" / "tuning.json", cache.location())), problem_of(steps=3)
     entries = json.loads(path.read_text())["choices"]
     monkeypatch.setattr(cache, "versions", lambda: (entries[0]["key"]["triton"], "99.0"))
     tritongru.load_tuning(path)

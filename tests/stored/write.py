@@ -3,7 +3,8 @@
     git worktree add ../release COMMIT
     PYTHONPATH=../release TRITON_INTERPRET=1 python tests/stored/write.py
 
-The folder 0.1.0 comes from commit b8f8ac0, with torch 2.13 and Triton 3.7.1. A release's folder is never rewritten.
+The folder 0.1.0 comes from commit b8f8ac0, with torch 2.13 and Triton 3.7.1. A later folder holds only what its release
+added or stores differently. A release's folder is never rewritten.
 """
 
 import copy
@@ -23,6 +24,13 @@ def pruned(module):
     return prune.l1_unstructured(module, "weight_hh_l0", 0.5)
 
 
+def with_gains(module):
+    for name, gain in module.named_parameters():
+        if name.startswith("gain"):
+            nn.init.uniform_(gain, 0.5, 1.5)
+    return module
+
+
 MODULES = {
     "layer": lambda: tritongru.GRU(3, 4, 2, bidirectional=True),
     "layer-textbook": lambda: tritongru.GRU(3, 4, 2, bidirectional=True, reset_after=False),
@@ -38,10 +46,15 @@ MODULES = {
     "cell-textbook": lambda: tritongru.GRUCell(3, 4, reset_after=False, state_dtype=torch.float32),
     "cell-converted": lambda: tritongru.convert(nn.GRUCell(3, 4)),
     "model": lambda: tritongru.GRUModel(3, 4, 2, 2),
+    "layer-separate": lambda: with_gains(tritongru.GRU(3, 4, bidirectional=True, layer_norm="separate", norm_eps=0.1)),
+    "layer-grouped": lambda: tritongru.GRU(3, 6, groups=3, recurrent_dropout=0.5),
+    "cell-joint": lambda: with_gains(tritongru.GRUCell(3, 4, layer_norm="joint", norm_eps=1e-3)),
 }
+# The modules in each release's folder.
+STORED = {"0.1.0": list(MODULES)[:10], "0.2.0": ["layer-textbook", "layer-separate", "layer-grouped", "cell-joint"]}
 PICKLED = [name for name in MODULES if name != "layer-textbook-normed"]  # torch pickles no parametrized module
 # Each program's module, and whether it takes the controls.
-PROGRAMS = {"layer": False, "layer-textbook": True, "cell": False}
+PROGRAMS = {"0.1.0": {"layer": False, "layer-textbook": True, "cell": False}, "0.2.0": {"layer-separate": True}}
 
 
 def arguments(name, controlled=False):
@@ -54,6 +67,8 @@ def arguments(name, controlled=False):
         "update_scale": torch.rand(3, 2, 1),
         "state_decay": torch.rand(3, 2, 4),
     }
+    if name == "layer-separate":
+        controls |= {"reset_state": torch.randn(2, 2, 4), "state_mask": torch.rand(2, 2, 4)}
     return (x,), controls if controlled else {}
 
 
@@ -89,12 +104,12 @@ def main():
     folder = Path(__file__).parent / tritongru.__version__
     folder.mkdir()
     torch.manual_seed(0)
-    modules, calls = {name: build().eval() for name, build in MODULES.items()}, {}
+    modules, calls = {name: MODULES[name]().eval() for name in STORED[folder.name]}, {}
     for name, module in modules.items():
         calls[name] = record(module, *arguments(name))
     torch.save({name: module.state_dict() for name, module in modules.items()}, folder / "state_dicts.pt")
-    torch.save({name: modules[name] for name in PICKLED}, folder / "modules.pt")
-    for name, controlled in PROGRAMS.items():
+    torch.save({name: module for name, module in modules.items() if name in PICKLED}, folder / "modules.pt")
+    for name, controlled in PROGRAMS[folder.name].items():
         args, kwargs = arguments(name, controlled)
         calls[f"{name}.pt2"] = record(modules[name], args, kwargs)
         program = torch.export.export(modules[name], args, kwargs)
@@ -102,7 +117,8 @@ def main():
             node.meta.pop("stack_trace", None)  # it holds the writer's paths
         torch.export.save(program, folder / f"{name}.pt2")
     torch.save(calls, folder / "calls.pt")
-    write_tuning(folder)
+    if folder.name == "0.1.0":  # its format has not changed since
+        write_tuning(folder)
 
 
 if __name__ == "__main__":
