@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import tritongru
 
 from ..dropin.support import (
+    BACKWARD,
+    FORWARD,
     INPUTS,
     H,
     Sandwich,
@@ -198,13 +200,14 @@ class Reshaped(nn.Module):
 
 
 @NORMS
-def test_compiled_and_exported_programs_keep_the_norm_and_the_mask(norm):
+def test_compiled_and_exported_programs_keep_the_norm_and_the_mask(norm, launches):
     model, x, mask = Reshaped(trained(layer_norm=norm, norm_eps=0.1, bidirectional=True)), sequence(2), state(2)
     expected = outcome(model, x, mask)
     with torch._dynamo.config.patch(allow_rnn=True):
         assert_close(outcome(model, x, mask, call=torch.compile(model, backend="aot_eager", fullgraph=True)), expected)
     torch.export.save(torch.export.export(model, (x, mask)), file := io.BytesIO())
     assert_close(torch.export.load(file).module()(x, mask), expected[0])
+    assert launches.passes == [FORWARD, BACKWARD, FORWARD, BACKWARD, FORWARD]
 
 
 def test_recurrent_dropout_is_one_scaled_mask_for_each_row_layer_and_direction(reference_loop):
@@ -230,7 +233,7 @@ def test_a_packed_batch_takes_its_mask_in_the_caller_s_order(reference_loop):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_repeats_the_dropout_mask(reentrant):
+def test_checkpointing_repeats_the_dropout_mask(reentrant, launches):
     module, x = make(recurrent_dropout=0.5), sequence()
 
     def gradients(call):
@@ -241,6 +244,7 @@ def test_checkpointing_repeats_the_dropout_mask(reentrant):
         return [x.grad, *(weight.grad for weight in module.parameters())]
 
     assert_identical(gradients(lambda x: checkpoint(module, x, use_reentrant=reentrant)), gradients(module))
+    assert launches.passes == [FORWARD, FORWARD, BACKWARD, FORWARD, BACKWARD]
 
 
 def to_onnx(module):
