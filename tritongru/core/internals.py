@@ -219,7 +219,7 @@ def onnx_constant(value: Any, kind: type) -> Any:
 
     if value is None:
         return None
-    constant = _parse_arg(value, {str: "s", float: "f"}.get(kind, "i"))
+    constant = _parse_arg(value, "s" if kind is str else "f" if kind is float else "i")
     return int(JitScalarType(constant).onnx_type().value) if kind is torch.dtype else kind(constant)
 
 

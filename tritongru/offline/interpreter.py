@@ -195,7 +195,7 @@ def poll(
 ) -> tuple[Any, ...]:
     size = pointers.dtype.element_ty.primitive_bitwidth // 8
     addresses = np.moveaxis(patches.values_of(pointers), 1, 2).reshape(-1, vector)
-    vector_bytes = vector * size
+    vector_bytes = int(vector) * size  # a tile's shape holds constexprs
     if (addresses[:, 0] % vector_bytes).any() or stride * size % vector_bytes or (np.diff(addresses) != size).any():
         raise ValueError("poll needs contiguous, aligned vectors")
     tiles = []
