@@ -194,7 +194,12 @@ def tune_here(monkeypatch, stopwatch):
 
 
 @pytest.mark.parametrize(
-    ("flags", "features"), [([], ["", "training"]), (["--steps", "1", "--inference"], ["input=3"])]
+    ("flags", "features"),
+    [
+        ([], ["", "training"]),
+        (["--steps", "1", "--inference"], ["input=3"]),
+        (["--inference", "--layer-norm", "joint", "--state-mask"], ["layer_norm=joint state_mask"]),
+    ],
 )
 def test_tune_saves_a_choice_for_each_mode(tune_here, stopwatch, capsys, flags, features):
     stopwatch.cost = lambda engine, *_: 1 if engine == "streamed" else 9
