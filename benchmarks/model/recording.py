@@ -98,6 +98,11 @@ class Recorder(TorchDispatchMode):
         if launch.name == "weight_gradients":  # of the saved slots it reads only the state
             saved = arguments[2]
             moved -= size_of(saved) - size_of(saved) * spec.hidden // saved.shape[-1]
+        elif launch.name in ("normalise_input", "norm_gradients"):  # a norm's triple is read and then written
+            order, gates = arguments[-1], arguments[0]
+            triples = 2 if launch.name == "normalise_input" else 3 * spec.norms  # backward also reads the saved one
+            moved = triples * launch.grid[2] * order.size * 3 * spec.hidden * gates.itemsize
+            moved += size_of(arguments[-2]) if launch.name == "norm_gradients" else 0
         name = f"{launch.name}{' backward' * (spec.backward and launch.name != 'weight_gradients')}"
         grid = "grid " + "x".join(map(str, launch.grid))
         self.items.append(Item(name, grid, moved, launch._replace(arguments=(*arguments, spec))))

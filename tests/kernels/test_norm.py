@@ -31,8 +31,8 @@ def test_with_groups_and_every_control(engine, form):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_packed_stack_without_biases(form):
-    settings = {"num_layers": 2, "bidirectional": True, "bias": False, "norm_eps": 1e-2}
-    Case("fp32", 6, inputs=2, features=["packed"], layer_norm=form, **settings).check("resident")
+    settings = {"num_layers": 2, "bias": False, "norm_eps": 1e-2}
+    Case("fp32", 16, inputs=4, features=["packed"], layer_norm=form, **settings).check("resident")
 
 
 @pytest.mark.parametrize("rows", [2, 4, 8])

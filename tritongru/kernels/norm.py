@@ -131,9 +131,10 @@ def go_back(pointers: Tiles, sums: Tile, live: Tile, S: tl.constexpr) -> None:
     for start in range(0, GATES, S.block_h):
         d, normalised, gain, column = load_columns(pointers, start, live, S)
         d_product = normalise_backward(d * gain - mean, normalised, inverse, inner_product, S)
-        tl.store(pointers[0] + column, d_product.to(pointers[0].dtype.element_ty), live & (column < GATES))
         tl.store(sums + column, tl.sum(d * normalised, 0)[None, :], column < GATES)
         tl.store(sums + S.norms * S.groups * GATES + column, tl.sum(d, 0)[None, :], column < GATES)
+        tl.debug_barrier()  # the compiler may load an element in several threads, which all come before its store
+        tl.store(pointers[0] + column, d_product.to(pointers[0].dtype.element_ty), live & (column < GATES))
 
 
 @triton.jit

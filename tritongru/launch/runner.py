@@ -21,6 +21,23 @@ def widest_tile(size: int, gain: float) -> int:
     return 256 if 2 * cdiv(size, 256) < gain * cdiv(size, 128) else 128
 
 
+def norm_kernels(variant: Variant, properties: DeviceProperties) -> list[Kernel]:
+    """LayerNorm's kernels outside the time loop. Their tiles are the fastest that the cycle model has found."""
+    # The warps lie side by side along a row, so that a column's sum needs no shared memory.
+    columns = {2: 256, 4: 128, 8: 64}[variant.itemsize if variant.hidden % 8 == 0 else 8]
+    warps = min(8, next_power_of_2(cdiv(variant.hidden, columns)))
+    rows, columns = (16, columns // 2) if variant.hidden <= columns // 2 else (8, columns * warps)
+    tilings = [
+        (norm.centre, Tiling(256, 16, 16, 8)),  # narrow, which spreads a matrix over many SMs
+        (norm.normalise_input, Tiling(rows // 4, columns, 16, warps)),
+        (norm.norm_gradients, Tiling(rows, columns, 16, warps)),
+    ]
+    return [
+        Kernel(function, make_spec(variant, "products", tiling, False, properties.arch, variant.inputs))
+        for function, tiling in tilings
+    ]
+
+
 class Runner:
     def __init__(self, variant: Variant, plan: Plan, properties: DeviceProperties) -> None:
         self.variant, self.plan, self.properties = variant, plan, properties
@@ -34,21 +51,13 @@ class Runner:
         self.projection = self.product(products.project, 2**31, 3 * variant.hidden, backward=False)
         self.round_weights = self.rounding(backward=False)
         if variant.norm:
-            # Narrow tiles spread a matrix over many SMs. Each column's mean needs all of its rows.
-            self.centre = self.plain_kernel(norm.centre, Tiling(256, 16, 16, 8))
-            # Programs of one warp add up rows and columns without shared memory.
-            self.normalise_input = self.plain_kernel(norm.normalise_input, Tiling(4, 128, 16, 1))
-            self.norm_gradients = self.plain_kernel(norm.norm_gradients, Tiling(16, 64, 16, 1))
+            self.centre, self.normalise_input, self.norm_gradients = norm_kernels(variant, properties)
         if plan.backward:
             self.backward = self.time_loop(plan.backward, backward=True)
             self.input_gradient = self.product(products.project, 2**31, variant.inputs, backward=True)
             self.round_transposed_weights = self.rounding(backward=True)
             widest = max(variant.inputs, variant.hidden)
             self.weight_gradients = self.product(products.weight_gradients, variant.hidden, widest, backward=True)
-
-    def plain_kernel(self, function: Any, tiling: Tiling) -> Kernel:
-        variant = self.variant
-        return Kernel(function, make_spec(variant, "products", tiling, False, self.properties.arch, variant.inputs))
 
     def time_loop(self, tiling: Tiling, backward: bool) -> Kernel:
         variant, engine = self.variant, self.plan.engine
