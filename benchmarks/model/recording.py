@@ -103,6 +103,9 @@ class Recorder(TorchDispatchMode):
             triples = 2 if launch.name == "normalise_input" else 3 * spec.norms  # backward also reads the saved one
             moved = triples * launch.grid[2] * order.size * 3 * spec.hidden * gates.itemsize
             moved += size_of(arguments[-2]) if launch.name == "norm_gradients" else 0
+        elif launch.name == "project" and spec.backward:  # of the gradients' slots it reads only the three gates'
+            d_gates = arguments[0]
+            moved -= size_of(d_gates) - size_of(d_gates) * 3 * spec.hidden // d_gates.shape[-1]
         name = f"{launch.name}{' backward' * (spec.backward and launch.name != 'weight_gradients')}"
         grid = "grid " + "x".join(map(str, launch.grid))
         self.items.append(Item(name, grid, moved, launch._replace(arguments=(*arguments, spec))))
