@@ -89,6 +89,12 @@ def test_large_products_round_their_weights_once(inputs, hidden, rows, steps, se
     assert (spec.block_b == 256) == (spec.arch == 90 and hidden % 8 == 0)
 
 
+@pytest.mark.parametrize(("inputs", "bidirectional"), [(10, False), (16, True)])
+def test_narrow_16_bit_projections_take_one_launch_of_ours(inputs, bidirectional, products):
+    Case("fp16", 32, inputs=inputs, bidirectional=bidirectional).check("streamed")
+    assert {("project", False), ("project", True)} <= products.keys()
+
+
 @pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize("scale", [2.0**-100, 2.0**100])
 def test_tf32_products_round_to_nearest_at_any_scale(scale, large):

@@ -7,6 +7,7 @@
     streamed                  the `streamed` engine's time loop, and the one-step kernels
       streamed_norm           what it keeps while LayerNorm's sums travel
     products                  the input projection and the weight gradients
+      scaled_copies           their large fp32 operands as one fp16 term
     steps, cell               one step's loads, gate arithmetic and stores, for every engine
     norm                      LayerNorm, within a step and outside the time loop
     sequence, operands        addresses and masks; the formats of a product's operands

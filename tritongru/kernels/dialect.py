@@ -38,12 +38,15 @@ if INTERPRETED:
     from ..offline.interpreter import reciprocal as reciprocal
     from ..offline.interpreter import round_tf32 as round_tf32
     from ..offline.interpreter import store_relaxed as store_relaxed
+
+    largest = gl.max
 else:
     from triton.experimental.gluon import jit  # type: ignore[no-redef]
     from triton.experimental.gluon import language as gl  # type: ignore[no-redef]
     from triton.experimental.gluon.language.nvidia.ampere import mma_v2 as mma  # type: ignore[no-redef]
 
     barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
+    largest = tl.max  # along an axis, for plain Triton
 
     @triton.jit
     def exp2(x: Tile) -> Tile:

@@ -28,6 +28,7 @@ from .projected import ProjectedGradient, ProjectedInput, RecurrentGradients
 from .projections import InputGradient, InputProjection, WeightGradients
 from .recurrence import Recurrence
 from .runner import Runner
+from .scaled import ScaledGradients, ScaledProjection
 
 
 class Pass:
@@ -75,7 +76,7 @@ class Forward(Pass):
         elif runner.forward.spec.inputs:  # the kernel projects the input itself
             self.x = SequenceArgument(layer.x, layer.groups)
         else:
-            self.projection = InputProjection(runner, layer, options)
+            self.projection = (ScaledProjection if runner.scaled[False] else InputProjection)(runner, layer, options)
             self.gate_strides = buffer_strides(3 * layer.hidden, layer, options.batch_major)
 
     def __call__(self, layer: Layer) -> Results:
@@ -83,7 +84,6 @@ class Forward(Pass):
             with on_gpu(self.gpu):
                 return self(layer)
         x = layer.x
-        output, h_n, saved = results = empty_results(self.shapes, self.options, x)
         batch, weights = self.arguments.bind(layer)
         if self.centred is not None:
             weights = self.centred(weights)
@@ -91,8 +91,9 @@ class Forward(Pass):
             gates = self.x.bind(x)
         else:
             gates = record(Strided, (self.projection(x, weights.w_ih), *self.gate_strides))
-            if self.input_norm is not None:
-                self.input_norm(gates.data, saved)
+        output, h_n, saved = results = empty_results(self.shapes, self.options, x)  # once any copy of x is freed
+        if self.input_norm is not None:
+            self.input_norm(gates.data, saved)
         self.recurrence.run(batch, self.buffers(gates, saved, output, layer.hx, h_n), weights)
         return results
 
@@ -118,8 +119,9 @@ class Backward(Pass):
         self.gate_strides = buffer_strides(self.gates_shape[-1], layer, options.batch_major)
         projects = layer.w_ih is not None
         for_x, for_weights = (InputGradient, WeightGradients) if projects else (ProjectedGradient, RecurrentGradients)
-        self.input_gradient = for_x(runner, layer, options) if wanted.x else None
-        self.weight_gradients = for_weights(runner, layer, options) if wanted.weights else None
+        self.scaled = ScaledGradients(runner, layer, options, wanted) if runner.scaled[True] else None
+        self.input_gradient = for_x(runner, layer, options) if wanted.x and not self.scaled else None
+        self.weight_gradients = for_weights(runner, layer, options) if wanted.weights and not self.scaled else None
         self.norm_gradients = NormGradients(runner, layer, saved.shape[1]) if layer.norm else None
 
     def __call__(self, layer: Layer, saved: Tensor, d_output: Tensor | None, d_h_n: Tensor | None) -> Gradients:
@@ -135,7 +137,9 @@ class Backward(Pass):
         d_hx = saved.new_empty(*self.shapes.h_n, dtype=self.options.state_dtype)
         gates = record(Strided, (d_gates, *self.gate_strides))
         self.recurrence.run(batch, self.buffers(gates, saved, d_output, d_h_n, d_hx), weights)
-        d_gains = d_weights = None
+        d_x = d_gains = d_weights = None
+        if self.scaled is not None:
+            d_x, d_weights = self.scaled(d_gates, saved, layer.x, weights.w_ih)
         if self.norm_gradients is not None:
             d_gains, d_biases = self.norm_gradients(d_gates, saved, weights)
         if self.weight_gradients is not None:
@@ -145,7 +149,7 @@ class Backward(Pass):
                 d_weights.view(directions, -1, gates_of_all)[:, -2:].copy_(d_biases)
         slots, options = self.slots, self.options
         gradients = (
-            None if self.input_gradient is None else self.input_gradient(d_gates, layer.x, weights.w_ih),
+            d_x if self.input_gradient is None else self.input_gradient(d_gates, layer.x, weights.w_ih),
             d_hx if wanted.hx else None,
             control_gradient(d_gates, slots.d_decay, layer.decay, layer, options) if wanted.decay else None,
             control_gradient(d_gates, slots.d_scale, layer.scale, layer, options) if wanted.scale else None,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.layer import Gradients, Layer, Options, empty_input_gradient, weight_sizes
+from ..kernels.products import Scaled
 from ..kernels.records import Batch, Positions, Spec
 from ..plan.devices import DeviceProperties
 from ..plan.problem import DTYPES
@@ -25,7 +26,7 @@ POSITIONS_PER_SPLIT = 256
 
 def programs_per_sm(spec: Spec, properties: DeviceProperties) -> int:
     """Of `weight_gradients`. The registers beside the sums are fitted to compiled kernels."""
-    itemsize, threads = DTYPES[spec.precision].itemsize, 32 * spec.warps
+    itemsize, threads = 2 if spec.operand_format == "fp16x1" else DTYPES[spec.precision].itemsize, 32 * spec.warps
     registers = spec.block_b * spec.block_h // threads + (64 if itemsize == 2 else 104)
     stages = 3 * (spec.block_b + spec.block_h) * spec.block_k * itemsize
     return max(1, min(65536 // (registers * threads), properties.shared_memory // stages))
@@ -42,6 +43,18 @@ def best_splits(tiles: int, at_once: int, positions: int, size: int, gate_values
         return positions * cdiv(tiles * splits, at_once) * at_once / (tiles * splits) + splits * POSITIONS_PER_SPLIT
 
     return min(range(1, most + 1), key=cost)
+
+
+def projects_by_library(runner: Runner) -> bool:
+    """Whether `torch.mm` serves the input projection and the input's gradient.
+
+    Narrow 16-bit products are bound by memory or by launches. There our kernel takes both directions in one launch, and
+    loses nothing to rows of x that are not whole vectors.
+    """
+    variant = runner.variant
+    narrow = variant.itemsize == 2 and variant.inputs <= 256 and variant.hidden <= 128 and variant.hidden % 8 == 0
+    helps = variant.directions == 2 if variant.inputs % 8 == 0 else variant.inputs < 32
+    return variant.library_products and not (narrow and helps)
 
 
 def by_rows(matrix: Tensor, groups: int) -> Tensor:
@@ -73,7 +86,7 @@ class InputProjection:
     """x W_ih^T, (D * G, N, 3H). The recurrent kernels add the biases, in fp32."""
 
     def __init__(self, runner: Runner, layer: Layer, options: Options) -> None:
-        self.kernel, self.by_library = runner.projection, runner.variant.library_products
+        self.kernel, self.by_library = runner.projection, projects_by_library(runner)
         self.x = InputMatrix(layer.x, options, cast=True)
         positions, columns, spec = self.x.shape[0], 3 * layer.hidden, self.kernel.spec
         self.shape, self.order = (runner.variant.scans * positions, columns), Positions(positions, 0)
@@ -92,7 +105,7 @@ class InputProjection:
                 else:
                     torch.bmm(by_columns(x, groups), by_rows(w, groups).mT, out=by_rows(target, groups))
         else:
-            self.kernel.launch(self.grid, x, w_ih, self.rounded and self.rounded(w_ih), gates, self.order)
+            self.kernel.launch(self.grid, x, w_ih, self.rounded and self.rounded(w_ih), None, gates, self.order)
         return gates
 
 
@@ -100,7 +113,7 @@ class InputGradient:
     """The gates' gradients times W_ih, summed over the directions."""
 
     def __init__(self, runner: Runner, layer: Layer, options: Options) -> None:
-        self.kernel, self.by_library, self.options = runner.input_gradient, runner.variant.library_products, options
+        self.kernel, self.by_library, self.options = runner.input_gradient, projects_by_library(runner), options
         self.shape, self.groups = InputMatrix(layer.x, options, cast=False).shape, layer.groups
         positions, spec = self.shape[0], self.kernel.spec
         self.grid, self.order = (
@@ -123,7 +136,7 @@ class InputGradient:
                     d_projected = by_rows(d_gates, len(w_ih))[direction, :, :, : len(w) // groups]
                     by_columns(matrix, groups).baddbmm_(d_projected, by_rows(w, groups), beta=direction)
         else:
-            self.kernel.launch(self.grid, d_gates, w_ih, self.rounded and self.rounded(w_ih), d_x, self.order)
+            self.kernel.launch(self.grid, d_gates, w_ih, self.rounded and self.rounded(w_ih), None, d_x, self.order)
         return d_x
 
 
@@ -159,14 +172,15 @@ class WeightGradients:
         if self.by_library:
             return self.by_torch(d_gates, saved, layer, batch)
         rows = self.rows._replace(lengths=batch.lengths) if self.kernel.spec.padded else self.rows
+        return self.by_kernel(d_gates, self.x.memory(layer.x), saved, rows)
+
+    def by_kernel(self, d_gates: Tensor, x: Tensor, saved: Tensor, rows: Batch, scaled: Scaled | None = None) -> Tensor:
         if self.splits == 1:
             total = saved.new_empty(self.size, dtype=self.dtype)
-            self.kernel.launch(
-                self.grid, d_gates, self.x.memory(layer.x), saved, (self.unused, total), rows, self.order
-            )
+            self.kernel.launch(self.grid, d_gates, x, saved, (self.unused, total), rows, self.order, scaled)
             return total
         sums = saved.new_empty(self.splits, self.size, dtype=self.wide)
-        self.kernel.launch(self.grid, d_gates, self.x.memory(layer.x), saved, (sums, self.unused), rows, self.order)
+        self.kernel.launch(self.grid, d_gates, x, saved, (sums, self.unused), rows, self.order, scaled)
         return sums.sum(0).to(self.dtype)
 
     def by_torch(self, d_gates: Tensor, saved: Tensor, layer: Layer, batch: Batch) -> Tensor:

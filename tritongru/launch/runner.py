@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from ..kernels import norm, products
+from ..kernels import norm, products, scaled_copies
 from ..kernels.persistent import cluster_gru, resident_gru, sharded_gru
 from ..kernels.records import Spec
 from ..kernels.streamed import pack_weights, streamed_gru, streamed_step, streamed_step_backward
@@ -14,6 +14,8 @@ from .kernel import Kernel
 from .specs import make_spec
 
 TIME_LOOPS = {"resident": resident_gru, "sharded": sharded_gru, "streamed": streamed_gru}
+NARROWEST_SCALED = 384  # below this I or H, scaled copies take longer than fp16 saves, by the cycle model
+WIDEST_SCALED = 16384  # a longer row outgrows the registers of the program that scales it
 
 
 def widest_tile(size: int, gain: float) -> int:
@@ -38,11 +40,34 @@ def norm_kernels(variant: Variant, properties: DeviceProperties) -> list[Kernel]
     ]
 
 
+def takes_scaled_copies(variant: Variant, plan: Plan, backward: bool) -> bool:
+    """Whether a pass's TF32 products outside the time loop multiply `kernels.scaled_copies` instead."""
+    widths = (variant.inputs, variant.hidden)
+    fits = all(width % 8 == 0 and width >= NARROWEST_SCALED for width in widths) and variant.groups == 1
+    fits &= max(variant.inputs, 4 * variant.hidden) <= WIDEST_SCALED
+    # Backward overwrites the gate gradients with their copy, and copies only one operand of W_hh.
+    plain = variant.reset_after and not variant.stored("mask", "gain_hh")
+    return plan.large_products and not variant.library_products and fits and (plain or not backward)
+
+
 class Runner:
     def __init__(self, variant: Variant, plan: Plan, properties: DeviceProperties) -> None:
         self.variant, self.plan, self.properties = variant, plan, properties
         self.checked = False  # against the reference
         self.packers: dict[Spec, Kernel] = {}
+        self.scaled = [takes_scaled_copies(variant, plan, backward) for backward in (False, True)]
+        if self.scaled[False]:
+            self.scale_inputs = self.row_scaling(variant.inputs)
+        if self.scaled[True]:
+            self.scale_gradients = self.row_scaling(4 * variant.hidden)
+            # Each twice: with and without factors for the rows.
+            self.scale_operand, self.scale_weights = (
+                [
+                    self.copying(function, 64, 64)
+                    for function in (scaled_copies.column_peaks, scaled_copies.scale_columns)
+                ]
+                for _ in range(2)
+            )
         if plan.one_step:
             spec = make_spec(variant, plan.engine, plan.forward, False, properties.arch, variant.inputs)
             self.forward = Kernel(streamed_step, spec)
@@ -74,6 +99,15 @@ class Runner:
             self.packers[spec] = Kernel(pack_weights, dataclasses.replace(spec, engine="products"))
         return self.packers[spec]
 
+    def copying(self, function: Any, rows: int, columns: int) -> Kernel:
+        tiling = Tiling(rows, columns, 16, 8)
+        return Kernel(function, make_spec(self.variant, "products", tiling, False, self.properties.arch))
+
+    def row_scaling(self, width: int) -> Kernel:
+        """A tile has whole rows, and 32 elements for each thread if they allow."""
+        columns = next_power_of_2(width)
+        return self.copying(scaled_copies.scale_rows, max(1, 8192 // columns), columns)
+
     def rounding(self, backward: bool) -> Kernel | None:
         """The launch that rounds W_ih once, for a TF32 product that would otherwise round each tile many times."""
         variant = self.variant
@@ -85,7 +119,9 @@ class Runner:
     def product(self, function: Any, rows: int, columns: int, backward: bool) -> Kernel:
         """A kernel for a product outside the time loop, whose result has this many rows and columns."""
         variant, properties = self.variant, self.properties
-        limit, block_k = {"fp32": (64, 16), "fp64": (32, 16), "tf32": (128, 16)}.get(variant.precision, (128, 32))
+        scaled = self.scaled[backward]
+        limits = {"fp32": (64, 16), "fp64": (32, 16), "tf32": (128, 32 if scaled else 16)}
+        limit, block_k = limits.get(variant.precision, (128, 32))
         # At an odd width each element is a load of its own, and the addresses of a tile 128 wide would spill.
         limit = min(limit, 64) if variant.hidden % 2 else limit
         columns = min(columns, 64) if backward and variant.inputs % 2 and variant.inputs > 64 else columns
@@ -94,14 +130,21 @@ class Runner:
             block_k *= 2
         block_b, block_h = (min(limit, max(16, next_power_of_2(size))) for size in (rows, columns))
         warps = safe_warps(8 if block_b * block_h >= limit * limit // 2 else 4, properties)
+        # Masking a padded input takes the registers that a larger tile needs.
+        masked = variant.stored("lengths") and not variant.stored("offsets") and not scaled
         # With `wgmma`, a right operand of 256 columns is faster than one of 128. The gains are the cycle model's.
         aligned = variant.hidden % 8 == variant.inputs % 4 == 0
         if self.plan.large_products and properties.arch == 90 and aligned and block_b == block_h == 128:
             if function is products.weight_gradients:
-                # Masking a padded input takes the registers that a wider tile needs.
-                masked = variant.stored("lengths") and not variant.stored("offsets")
                 block_b = 128 if masked else widest_tile(rows, gain=1.3)
-            elif variant.inputs >= 128:
+            elif variant.inputs >= 128 and not (scaled and backward and variant.directions == 2):  # which has two sums
                 block_h = widest_tile(columns, gain=1.05)
+        # A narrow layer's weight gradients are bound by memory's latency, so each warp keeps more positions in flight.
+        if function is products.weight_gradients and properties.arch == 90 and variant.hidden % 8 == 0 and not masked:
+            if block_b == block_h == 32 and limit == 128:
+                block_k, warps = 64, 2
+            elif variant.precision == "tf32" and variant.hidden == 128 and aligned:
+                block_k = 64
         tiling = Tiling(block_b, block_h, block_k, warps)
-        return Kernel(function, make_spec(variant, "products", tiling, backward, properties.arch, variant.inputs))
+        spec = make_spec(variant, "products", tiling, backward, properties.arch, variant.inputs)
+        return Kernel(function, dataclasses.replace(spec, operand_format="fp16x1") if scaled else spec)

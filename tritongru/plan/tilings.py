@@ -233,10 +233,10 @@ def is_one_step(problem: Problem) -> bool:
 
 
 def has_large_products(problem: Problem) -> bool:
-    """Whether the products outside the time loop are in TF32, last 80 us or more, and fill a GPU with wide tiles."""
+    """Whether the products outside the time loop are in TF32, last 40 us or more, and fill a GPU with wide tiles."""
     variant, positions = problem.variant, problem.batch * problem.steps
     weights = variant.scans * 3 * variant.hidden * (variant.inputs + variant.hidden)
-    return variant.precision == "tf32" and positions >= 4096 and positions * weights >= 2**33
+    return variant.precision == "tf32" and positions >= 4096 and positions * weights >= 2**32
 
 
 TILINGS = {"resident": resident_tilings, "sharded": sharded_tilings, "streamed": streamed_tilings}
