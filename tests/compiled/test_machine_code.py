@@ -46,6 +46,16 @@ def test_no_workload_spills(offline, name, precision):
     assert [(kernel.name, kernel.spec.backward) for kernel in kernels if kernel.spilled_bytes] == []
 
 
+@pytest.mark.parametrize(
+    ("precision", "hidden", "batch", "form"),
+    [("fp16", 128, 2048, "separate"), ("tf32", 256, 32, "joint"), ("fp16", 1024, 64, "separate")],
+)
+def test_layer_norm_spills_nothing_and_needs_no_atomics(offline, precision, hidden, batch, form):
+    kernels = offline(worker.compile_step, Problem(variant(precision, hidden, features=[form]), batch, 256), 90)
+    assert [kernel.name for kernel in kernels if kernel.spilled_bytes or kernel.mix.keys() & {*ATOMICS}] == []
+    assert [kernel.spec.norms > 0 for kernel in recurrent(kernels)] == [True, True]
+
+
 @pytest.mark.parametrize(("precision", "inputs", "hidden"), [("fp16", 39, 127), ("tf32", 75, 90)])
 def test_no_spills_at_odd_widths(offline, precision, inputs, hidden):
     problem = Problem(variant(precision, hidden, inputs, features=["lengths"]), 30, 77)

@@ -25,6 +25,8 @@ class Fault(NamedTuple):
 STORE_HALVES = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; st.relaxed.gpu.global.v2.b16 [$1], {low, high}; }"
 BIAS_BY_DOT = "bias = dot(tl.trans(d), tl.full([S.block_k, 16], 1, d.dtype), bias, S, AS_LOADED=True)"
 CLUSTER = "test_cluster.py::test_each_stage_is_used_three_times[True]"
+NORM_CLUSTER = "test_cluster.py::test_layer_norm[separate-fp16-3]"
+SUMS = "test_norm.py::test_programs_exchange_their_sums"
 ACQUIRE = "fence.acquire.sync_restrict::shared::cluster.cluster;"
 FAULTS = {
     "a tile that is overwritten while wgmma reads it": Fault(
@@ -89,6 +91,26 @@ FAULTS = {
     ),
     "a wait for bytes that are never sent": Fault(
         [("cluster.py", "box.rows * ROW_BYTES", "S.block_b * ROW_BYTES")], CLUSTER, "deadlock"
+    ),
+    "LayerNorm's shares, read without a poll": Fault(
+        [("sharded.py", "poll(start + offsets, 1, 0, 1)[0]", "gl.load(start + offsets)")],
+        f"{SUMS}[sharded-joint]",
+        "global-memory race",
+    ),
+    "LayerNorm's shares, read before the counter has them": Fault(
+        [("streamed.py", "< epoch.to(tl.int64) * tl.num", "< (epoch.to(tl.int64) - 1 | 1) * tl.num")],
+        f"{SUMS}[streamed-joint]",
+        "global-memory race",
+    ),
+    "LayerNorm's shares, read from a mailbox without a wait": Fault(
+        [("cluster.py", "    wait_for_bytes(mbarrier, box.parity, box.rows * (S.cluster * 4))\n", "")],
+        NORM_CLUSTER,
+        "uninitialised shared byte",
+    ),
+    "LayerNorm's shares, sent for spare rows too": Fault(
+        [("cluster.py", "(peer < S.cluster) & (row < box.rows)", "(peer < S.cluster) & (row >= 0)")],
+        NORM_CLUSTER,
+        "cluster race",
     ),
 }
 SMOKE = ["a tile that is overwritten while wgmma reads it", "a 32-bit poll of 16-bit stores"]

@@ -78,6 +78,12 @@ def test_a_reused_slot(plant):
         Case("fp16", 60, steps=2).check("sharded", **TWO_SHARDS)
 
 
+def test_a_share_of_the_norm_that_is_counted_twice(plant):
+    plant(sharded.row_sums, "program < shards(S), received", "program >= 0, received")
+    with pytest.raises(AssertionError, match="output: error"):
+        Case("fp16", 190, 1, 1, layer_norm="joint", training=False).check("sharded", **TWO_SHARDS)
+
+
 def test_a_cluster_that_waits_for_a_row_too_many(plant):
     plant(cluster.wait, "box.rows * ROW_BYTES", "(box.rows + 1) * ROW_BYTES")
     case = Case("fp16", 130, rows=1, steps=2)
