@@ -13,6 +13,7 @@ ORDER = [
     "tools",
     "modules",
     "functional",
+    "settings",
     "checkpoints",
     "runtime",
     "tuning",

@@ -1,7 +1,8 @@
 """The modules that users build models from."""
 
 import math
-from typing import Any, ClassVar
+import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,33 +24,27 @@ from .core.internals import (
 from .core.layer import NORM_EPS
 from .runtime.call import run
 from .runtime.eligibility import device_fallback_reason, off_switch
+from .settings import DEFAULTS, FIXED, PRIVATE, changed_settings, defaults_of, inexpressible_settings, suffix_of
 
 NAMES = ("GRU", "GRUCell")
-FIXED = {"groups": "the weights' shapes", "layer_norm": "which parameters there are"}
 
 
 class Settings(nn.Module):
     """What `GRU` and `GRUCell` add to torch's modules. A converted module has only the class's defaults."""
 
-    _defaults: ClassVar[dict[str, Any]] = {
-        "reset_after": True,
-        "state_dtype": None,
-        "groups": 1,
-        "layer_norm": None,
-        "norm_eps": NORM_EPS,
-    }
     reset_after: bool = True
     state_dtype: torch.dtype | None = None
-    groups: int = 1
-    layer_norm: str | None = None
-    norm_eps: float = NORM_EPS
+    _setting_groups: int = 1
+    _setting_layer_norm: str | None = None
+    _setting_norm_eps: float = NORM_EPS
     _gain_names: tuple[str, ...] = ()
     input_size: int
     hidden_size: int
 
     def _repeat(self, groups: int) -> None:
         """Turn a new module that has the sizes of one group into that many groups."""
-        vars(self).update(groups=groups, input_size=groups * self.input_size, hidden_size=groups * self.hidden_size)
+        self._setting_groups = groups
+        self.input_size, self.hidden_size = groups * self.input_size, groups * self.hidden_size
         for name, one in list(self.named_parameters()):
             setattr(self, name, nn.Parameter(one.new_empty(groups * len(one), *one.shape[1:])))
         self.reset_parameters()
@@ -62,31 +57,53 @@ class Settings(nn.Module):
             for name, weight in self.named_parameters()
             for gain in checkpoints.GAINS[layer_norm] * name.startswith("weight_ih")
         }
-        vars(self).update(layer_norm=str(layer_norm), _gain_names=tuple(gains))
+        self._setting_layer_norm, self._gain_names = str(layer_norm), tuple(gains)
         checkpoints.name_parameters(self, suffix_of(self))
         for name, gain in gains.items():
             setattr(self, name, gain)
 
     def reset_parameters(self) -> None:
         """Each group starts as torch's module of its size would. The gains start at 1, and take no random numbers."""
-        bound = 1.0 / math.sqrt(self.hidden_size // self.groups) if self.hidden_size > 0 else 0
+        bound = 1.0 / math.sqrt(self.hidden_size // self._setting_groups) if self.hidden_size > 0 else 0
         for name, weight in self.named_parameters():
             if name.removeprefix(checkpoints.PARAMETRIZED).startswith(self._gain_names):
                 nn.init.ones_(weight)
             else:
                 nn.init.uniform_(weight, -bound, bound)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in FIXED:
-            if value != getattr(self, name):
-                raise ValueError(f"{name} decides {FIXED[name]}, so it cannot be changed: build a new module")
-        elif name in self._defaults:
-            checks.check_settings(**{name: value}, layer_norm=self.layer_norm)
-            value = float(value) if isinstance(self._defaults[name], float) else value
-            if name == "reset_after" and not (value and self.reset_after):
-                checkpoints.name_parameters(self, checkpoints.suffix_for(value, None))
-        elif name in GRU._defaults and type(self) is GRUCell:
+    def _assign_setting(self, name: str, value: Any) -> None:
+        if name not in defaults_of(self):
             raise ValueError(f"GRUCell has no {name}: use GRU")
+        if name in FIXED:
+            if isinstance(value, Tensor) or value != getattr(self, PRIVATE[name]):
+                raise ValueError(f"{name} decides {FIXED[name]}, so it cannot be changed: build a new module")
+            return
+        checks.check_settings(**{name: value}, layer_norm=self._setting_layer_norm)
+        if name == "reset_after" and not (value and self.reset_after):
+            checkpoints.name_parameters(self, checkpoints.suffix_for(value, None))
+        value = float(value) if isinstance(DEFAULTS[name], float) else value
+        super().__setattr__(PRIVATE.get(name, name), value)
+
+    def _take_arguments(self, **given: Any) -> None:
+        """A private setting that is not in use is checked but not stored, which leaves its name to a subclass."""
+        for name, value in given.items():
+            self._assign_setting(name, value)
+            if name in PRIVATE and value == DEFAULTS[name] and not (name == "norm_eps" and self._setting_layer_norm):
+                delattr(self, PRIVATE[name])
+
+    def _leaves_to_subclass(self, name: str) -> bool:
+        """A subclass's `forward` may give the name its own meaning, unless the module was built with the setting."""
+        return type(self).forward not in (GRU.forward, GRUCell.forward) and PRIVATE[name] not in vars(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in PRIVATE and self._leaves_to_subclass(name):
+            if name == "recurrent_dropout" and checks.is_number(value) and not hasattr(self, name):
+                message = f"recurrent_dropout is {type(self).__name__}'s own attribute, which tritongru does not apply"
+                warnings.warn(f"{message}. To have it applied, pass it to the constructor of GRU.", stacklevel=2)
+        elif name in PRIVATE and (isinstance(value, nn.Module) or name in dir(self)):
+            pass  # the user's own attribute
+        elif name in (DEFAULTS if type(self) is GRUCell else defaults_of(self)):
+            return self._assign_setting(name, value)
         elif (shown := checkpoints.suffix_in(name)) and shown != (own := suffix_of(self)):
             theirs, ours = checkpoints.setting_of(shown, own), checkpoints.setting_of(own, shown)
             raise ValueError(f"{name} is a weight for {theirs}, but the module has {ours}")
@@ -98,10 +115,12 @@ class Settings(nn.Module):
             checkpoints.name_parameters(self, suffix)
 
     def __getattr__(self, name: str) -> Any:
-        """torch's name also finds a weight that was pruned, parametrized or replicated under its listed name."""
+        """Finds the private settings, and by torch's name a weight that was pruned, parametrized or replicated."""
         try:
             return super().__getattr__(name)
         except AttributeError:
+            if name in PRIVATE and name in defaults_of(self) and not self._leaves_to_subclass(name):
+                return getattr(self, PRIVATE[name])
             if (listed := checkpoints.listed_name(name, suffix_of(self))) == name:
                 raise
         return getattr(self, listed)
@@ -114,9 +133,7 @@ class Settings(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         vars(self).pop("_flat_weights", None)
-        if hidden := [name for name, _ in self.named_children() if name in self._defaults]:
-            raise ValueError(f"the pickled module's own {hidden[0]} would be hidden by the setting of that name")
-        checks.check_settings(layer_norm=self.layer_norm)
+        checks.check_settings(layer_norm=self._setting_layer_norm)
         if not self.reset_after:
             own_buffers(self).pop(checkpoints.MARKER, None)
         if suffix := suffix_of(self):
@@ -132,7 +149,7 @@ class Settings(nn.Module):
         if isinstance(self, GRU):
             script_from(GRU.forward, GRU._scripted_forward, nn.GRU)
             vars(self)["_flat_weights"] = [torch.empty(0)]  # TorchScript takes the type from here, not the value
-            self.recurrent_dropout = self.recurrent_dropout  # it reads no attributes of the class
+            self._setting_recurrent_dropout = self._setting_recurrent_dropout  # it reads no attributes of the class
         else:
             script_from(GRUCell.forward, GRUCell._scripted_forward, nn.GRUCell)
         return self
@@ -150,21 +167,6 @@ class Settings(nn.Module):
             rest[-1].append(problem)  # torch raises for these messages even with strict=False
         else:
             super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-def suffix_of(module: Settings) -> str:
-    """What the names of its recurrent weights end with."""
-    return checkpoints.suffix_for(module.reset_after, module.layer_norm)
-
-
-def changed_settings(module: Settings) -> dict[str, Any]:
-    return {name: value for name, default in module._defaults.items() if (value := getattr(module, name)) != default}
-
-
-def inexpressible_settings(module: Settings) -> dict[str, Any]:
-    """The settings that give other results than torch's module would, in the mode that the module is in."""
-    inert = ("norm_eps",) if module.training else ("norm_eps", "recurrent_dropout")
-    return {name: value for name, value in changed_settings(module).items() if name not in inert}
 
 
 def sizes_of_a_group(input_size: int, hidden_size: int, groups: int) -> tuple[int, int]:
@@ -185,14 +187,9 @@ class GRU(Settings, nn.GRU):
         norm_eps: what LayerNorm adds to the variance.
     """
 
-    _defaults: ClassVar[dict[str, Any]] = {
-        "reset_after": True,
-        "zoneout": 0.0,
-        "recurrent_dropout": 0.0,
-    } | Settings._defaults
     __jit_unused_properties__ = ["all_weights", "_flat_weights"]  # noqa: RUF012
     zoneout: float = 0.0
-    recurrent_dropout: float = 0.0
+    _setting_recurrent_dropout: float = 0.0
 
     def __init__(
         self,
@@ -222,7 +219,7 @@ class GRU(Settings, nn.GRU):
         if layer_norm is not None:
             self._add_norm(layer_norm)
         self.reset_after, self.zoneout, self.state_dtype = reset_after, zoneout, state_dtype
-        self.recurrent_dropout, self.norm_eps = recurrent_dropout, norm_eps
+        self._take_arguments(recurrent_dropout=recurrent_dropout, norm_eps=norm_eps)
 
     # torch keeps a list of the weights, which its own forward refreshes. Here the list is made when it is read, so
     # that it is never stale and keeps no replaced weight alive.
@@ -242,7 +239,7 @@ class GRU(Settings, nn.GRU):
 
     def _scripted_forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`forward` in TorchScript, which compiles it once for a tensor and once for a `PackedSequence`."""
-        if self.training and self.recurrent_dropout > 0:
+        if self.training and self._setting_recurrent_dropout > 0:
             raise RuntimeError("a scripted GRU has no recurrent_dropout, so it runs only in eval mode")
         count, weights = self.num_layers * (2 if self.bidirectional else 1), self._flat_weights
         settings = (self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
@@ -263,7 +260,7 @@ class GRU(Settings, nn.GRU):
         """Only cuDNN needs the weights in one buffer. Otherwise each parameter keeps its own storage."""
         # Reading a weight would run its parametrization. A replica has its weights as plain attributes.
         first = next(self.parameters(), vars(self).get("weight_ih_l0"))
-        plain = self.groups == 1 and self.layer_norm is None
+        plain = self._setting_groups == 1 and self._setting_layer_norm is None
         if plain and first is not None and first.is_cuda and device_fallback_reason(first.device, off_switch()):
             super().flatten_parameters()
 
@@ -309,13 +306,13 @@ class GRU(Settings, nn.GRU):
             self.training,
             self.dropout,
             self.zoneout,
-            self.groups,
-            self.layer_norm,
-            self.norm_eps,
-            self.recurrent_dropout,
+            self._setting_groups,
+            self._setting_layer_norm,
+            self._setting_norm_eps,
+            self._setting_recurrent_dropout,
         )
         weights = attributes(self, weight_names(self))
-        if self.layer_norm:
+        if self._setting_layer_norm:
             weights += attributes(self, self._gain_names)
         controls = Controls(lengths, resets, state_decay, update_scale, reset_state, state_mask)
         if not isinstance(input, PackedSequence):
@@ -346,15 +343,16 @@ class GRUCell(Settings, nn.GRUCell):
             self._repeat(int(groups))
         if layer_norm is not None:
             self._add_norm(layer_norm)
-        self.reset_after, self.state_dtype, self.norm_eps = reset_after, state_dtype, norm_eps
+        self.reset_after, self.state_dtype = reset_after, state_dtype
+        self._take_arguments(norm_eps=norm_eps)
 
     def forward(self, input: Tensor, hx: Tensor | None = None, resets: Tensor | None = None) -> Tensor:
         """As `nn.GRUCell.forward`. The rows where `resets`, (B,) or (B, 1) bool, is true start from zeros."""
-        if self.layer_norm:
-            norm: dict[str, Any] = {"layer_norm": self.layer_norm, "norm_eps": self.norm_eps}
-            settings = CallSettings("cell", self.reset_after, self.state_dtype, groups=self.groups, **norm)
+        if self._setting_layer_norm:
+            norm: dict[str, Any] = {"layer_norm": self._setting_layer_norm, "norm_eps": self._setting_norm_eps}
+            settings = CallSettings("cell", self.reset_after, self.state_dtype, groups=self._setting_groups, **norm)
         else:
-            settings = CallSettings("cell", self.reset_after, self.state_dtype, groups=self.groups)
+            settings = CallSettings("cell", self.reset_after, self.state_dtype, groups=self._setting_groups)
         controls = NO_CONTROLS if resets is None else Controls(resets=resets)
         return run(settings, input, hx, attributes(self, checks.WEIGHT_NAMES + self._gain_names), controls)[1]
 

@@ -273,15 +273,36 @@ def test_recurrent_dropout_is_expressible_in_eval_mode_only():
     assert_close(module(x), expected)
 
 
-def test_convert_leaves_a_module_whose_own_attribute_would_become_a_setting():
-    module = nn.GRU(INPUTS, H, device=DEVICE)
-    module.layer_norm = nn.LayerNorm(H)
-    with pytest.warns(UserWarning, match="its own attribute layer_norm"):
-        assert type(tritongru.convert(module)) is nn.GRU
+def test_convert_group_and_revert_take_no_attribute_of_the_user_s_for_a_setting(reference_loop):
+    module, x = nn.GRU(INPUTS, H, device=DEVICE), sequence()
+    own = {"layer_norm": nn.LayerNorm(H), "groups": 2, "norm_eps": None, "recurrent_dropout": 0.5}
+    expected = module(x)
+    for _ in range(2):  # the second time they are assigned to our module
+        for name, value in own.items():
+            setattr(module, name, value)
+        assert type(tritongru.convert(module)) is tritongru.GRU
+    assert_close(module(x), expected)
+    assert_close(tritongru.group([module])(x), expected)
+    assert type(tritongru.revert(module)) is nn.GRU
+    assert {name: getattr(module, name) for name in own} == own
 
 
-def test_a_pickle_whose_own_submodule_a_setting_would_hide_is_refused():
-    module = make()
-    module._modules["layer_norm"] = nn.LayerNorm(H)  # as a subclass could before there was such a setting
-    with pytest.raises(ValueError, match="own layer_norm"):
-        pickle.loads(pickle.dumps(module))
+def test_a_submodule_may_take_the_name_of_a_setting_which_stays_in_force(reference_loop):
+    module, x = trained(layer_norm="joint"), sequence()
+    expected, module.layer_norm = module(x), nn.Identity()
+    assert type(module.layer_norm) is nn.Identity
+    assert_identical(module(x), expected)
+
+
+def test_a_subclass_with_its_own_forward_has_the_settings_that_it_was_built_with():
+    class Mine(tritongru.GRU):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    module = Mine(2, 4, layer_norm="joint", recurrent_dropout=0.5)
+    module.recurrent_dropout = 0
+    module.recurrent_dropout, module.norm_eps, module.groups = 0.25, 0.5, 2
+    assert repr(module) == "Mine(2, 4, recurrent_dropout=0.25, layer_norm='joint', norm_eps=0.5)"
+    assert (module.recurrent_dropout, module.layer_norm, module.groups) == (0.25, "joint", 2)
+    with pytest.warns(UserWarning, match="Mine's own attribute, which tritongru does not apply"):
+        Mine(2, 4).recurrent_dropout = 0.25

@@ -16,6 +16,7 @@ from ..dropin.support import our_nodes, tensors
 from ..oracle import UNIT_ROUNDOFF
 from ..support import DEVICE
 from ..tools.problems import problem_of, ranked_plan
+from .own_attributes import OWNERS
 from .write import MODULES, PICKLED, PROGRAMS, STORED
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
@@ -27,9 +28,9 @@ def load(release, name, **options):
     return torch.load(HERE / release / name, map_location=DEVICE, **options)
 
 
-def assert_gives_the_stored_values(module, release, name, launches):
+def assert_gives_the_stored_values(module, release, name, launches, calls=None):
     """By the test rule: twice the error of plain torch, plus four roundings."""
-    call = load(release, "calls.pt")[name]
+    call = (calls or load(release, "calls.pt"))[name]
     results = module(*call["args"], **call["kwargs"])
     for ours, plain, exact in zip(*map(tensors, (results, call["plain"], call["exact"])), strict=True):
         assert (ours.shape, ours.dtype) == (plain.shape, plain.dtype)
@@ -59,6 +60,18 @@ def test_a_pickled_module(release, name, launches):
     assert (type(module), repr(module)) == (type(fresh), repr(fresh))
     assert list(module.state_dict()) == list(fresh.state_dict())
     assert_gives_the_stored_values(module, release, name, launches)
+
+
+@pytest.mark.filterwarnings("ignore:recurrent_dropout is Flagged's own attribute")
+@pytest.mark.parametrize("name", OWNERS)
+def test_a_module_whose_own_attributes_have_the_names_of_later_settings(name, launches):
+    stored, built = load("0.1.0", "own_attributes.pt", weights_only=False), OWNERS[name]().to(DEVICE)
+    built.load_state_dict(stored["state_dicts"][name])
+    for module in (stored["modules"][name], built):
+        assert_gives_the_stored_values(module, "0.1.0", name, launches, stored["calls"])
+        if name == "layer-annotated":
+            assert type(module.layer_norm) is torch.nn.LayerNorm
+            assert (module.norm_eps, module.groups, module.recurrent_dropout) == (None, ["a"], 0.5)
 
 
 @pytest.mark.parametrize(("release", "name"), [pair for pair in SAVED if pair[1] in PROGRAMS[pair[0]]])

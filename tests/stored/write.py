@@ -1,7 +1,7 @@
 """Writes what users store, with the installed release, into a folder named after that release.
 
-    git worktree add ../release COMMIT
-    PYTHONPATH=../release TRITON_INTERPRET=1 python tests/stored/write.py
+    git archive --prefix=release/ COMMIT tritongru | tar -x -C ..
+    PYTHONPATH=../release:. TRITON_INTERPRET=1 python -P -m tests.stored.write
 
 The folder 0.1.0 comes from commit b8f8ac0, with torch 2.13 and Triton 3.7.1. A later folder holds only what its release
 added or stores differently. A release's folder is never rewritten.
@@ -18,6 +18,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import tritongru
+
+from .own_attributes import OWNERS
 
 
 def pruned(module):
@@ -100,6 +102,14 @@ def write_tuning(folder):
     (folder / "tuning.json.lock").unlink(missing_ok=True)
 
 
+def write_owners(folder):
+    """They are in training mode, where a `recurrent_dropout` that became the setting would show."""
+    modules = {name: build() for name, build in OWNERS.items()}
+    calls = {name: record(module, *arguments(name)) for name, module in modules.items()}
+    states = {name: module.state_dict() for name, module in modules.items()}
+    torch.save({"modules": modules, "calls": calls, "state_dicts": states}, folder / "own_attributes.pt")
+
+
 def main():
     folder = Path(__file__).parent / tritongru.__version__
     folder.mkdir()
@@ -117,8 +127,9 @@ def main():
             node.meta.pop("stack_trace", None)  # it holds the writer's paths
         torch.export.save(program, folder / f"{name}.pt2")
     torch.save(calls, folder / "calls.pt")
-    if folder.name == "0.1.0":  # its format has not changed since
-        write_tuning(folder)
+    if folder.name == "0.1.0":
+        write_tuning(folder)  # its format has not changed since
+        write_owners(folder)
 
 
 if __name__ == "__main__":

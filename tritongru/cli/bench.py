@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..core.errors import CannotServe
-from ..modules import inexpressible_settings
 from ..plan.problem import ENGINES
 from ..runtime.eligibility import use_engine
+from ..settings import inexpressible_settings
 from ..tools.convert import revert
 from ..tools.explain import explain
 from ..tuning import selfcheck, timing

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from ..core.internals import note_weights, storage_holders
-from ..modules import GRU, GRUCell, Settings, inexpressible_settings
+from ..modules import GRU, GRUCell, Settings
 from ..runtime.eligibility import device_fallback_reason, off_switch
+from ..settings import PRIVATE, changed_settings, inexpressible_settings
 
 Model = TypeVar("Model", bound=nn.Module)
 Swaps = dict[type, type]
@@ -66,7 +67,7 @@ def why_left(module: nn.Module, swaps: Swaps) -> str:
         return f"the subclass {type(module).__name__}"
     if hides_its_forward(module):
         return "its forward was replaced by a wrapper, which may call the old class's"
-    if swaps is OURS and (taken := [setting for setting in SETTINGS if hasattr(module, setting)]):
+    if swaps is OURS and (taken := [name for name in SETTINGS if name not in PRIVATE and hasattr(module, name)]):
         return f"its own attribute {taken[0]} would become a setting"
     return ""
 
@@ -139,12 +140,12 @@ def revert(model: Model) -> Model:
     ]
     if refusals:
         raise ValueError("nothing was reverted: " + "; ".join(refusals))
-    if dropping := [name for name, module in found.items() if getattr(module, "recurrent_dropout", 0)]:
+    if dropping := [name for name, module in found.items() if "recurrent_dropout" in changed_settings(module)]:
         warnings.warn(f"tritongru.revert leaves out the recurrent_dropout of {', '.join(dropping)}", stacklevel=2)
     for module in found.values():
         swap_class(module, TORCHS, model)
         for setting in SETTINGS:
-            vars(module).pop(setting, None)
+            vars(module).pop(PRIVATE.get(setting, setting), None)
         if isinstance(module, nn.GRU):
             note_weights(module)
             if may_move(module):

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..modules import GRU, GRUCell, suffix_of
+from ..modules import GRU, GRUCell
+from ..settings import defaults_of, settings_of, suffix_of
 
 ARGUMENTS: dict[Any, tuple[str, ...]] = {
     GRU: ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional"),
@@ -40,8 +41,8 @@ def group(modules: Iterable[nn.Module]) -> GRU | GRUCell:
             )
     kind: Any = require_same("kind", [KINDS[type(module).forward] for module in members])
     arguments = {name: require_same(name, [getattr(module, name) for module in members]) for name in ARGUMENTS[kind]}
-    for name, default in kind._defaults.items():
-        arguments[name] = require_same(name, [getattr(m, name) if isinstance(m, kind) else default for m in members])
+    settings = [settings_of(module) if isinstance(module, kind) else defaults_of(module) for module in members]
+    arguments |= {name: require_same(name, [own[name] for own in settings]) for name in settings[0]}
     grouped: GRU | GRUCell = kind(**arguments | {n: len(members) * arguments[n] for n in TOTALS}, device="meta")
     for listed, _ in list(grouped.named_parameters()):
         name = listed.removesuffix(suffix_of(grouped))
