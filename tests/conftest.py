@@ -70,6 +70,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def fresh_state(monkeypatch, tmp_path):
     """A seeded generator, nothing disabled or tuned, and NaN in every buffer that a kernel should fill."""
+    from tritongru.launch import arguments
     from tritongru.launch.passes import Backward, Forward
 
     torch.manual_seed(0)
@@ -77,18 +78,22 @@ def fresh_state(monkeypatch, tmp_path):
     state.reset()
     new_empty, poisoning_lock = torch.Tensor.new_empty, threading.Lock()
 
-    def poisoned(tensor, *args, **kwargs):
-        result = new_empty(tensor, *args, **kwargs)
-        return result.fill_(torch.nan) if result.is_floating_point() else result
+    def poisoned(empty):
+        def allocate(*args, **kwargs):
+            result = empty(*args, **kwargs)
+            return result.fill_(torch.nan) if result.is_floating_point() else result
+
+        return allocate
 
     def poisoning(method):
         def run(*args, **kwargs):
-            with poisoning_lock, mock.patch.object(torch.Tensor, "new_empty", poisoned):
+            with poisoning_lock, mock.patch.object(torch.Tensor, "new_empty", poisoned(new_empty)):
                 return method(*args, **kwargs)
 
         return run
 
     if not ON_GPU:
+        monkeypatch.setattr(arguments, "empty_on_cpu", poisoned(arguments.empty_on_cpu))
         monkeypatch.setattr(Forward, "__call__", poisoning(Forward.__call__))
         monkeypatch.setattr(Backward, "__call__", poisoning(Backward.__call__))
 
@@ -100,7 +105,7 @@ def passes_fit_their_tensors(monkeypatch):
 
     def checked(call, index, layer, *others):
         described = describe((*layer, *others))
-        assert vars(call).setdefault(f"built from {index}", described) == described
+        assert vars(call).setdefault(f"built from {index}", [*call.described] or described) == described
         return run(call, index, layer, *others)
 
     monkeypatch.setattr(PreparedCall, "run", checked)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .core import checks
-from .core.features import CallSettings, Controls
+from .core.features import CallSettings
 from .runtime.call import run
 
 
@@ -33,7 +33,8 @@ def gru(
 
     With `weight_ih=None` the input is already projected: (T, B, 3H), in place of `input @ weight_ih.T`.
     """
-    checks.check_settings(reset_after, state_dtype)
+    if reset_after is not True or state_dtype is not None:
+        checks.check_settings(reset_after, state_dtype)
     settings = CallSettings("single", reset_after, state_dtype, bool(reverse))
-    controls = Controls(lengths, resets, state_decay, update_scale, reset_state, state_mask)
+    controls = (lengths, resets, state_decay, update_scale, reset_state, state_mask)
     return run(settings, input, hx, (weight_ih, weight_hh, bias_ih, bias_hh), controls)  # type: ignore[return-value]

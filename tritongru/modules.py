@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import checkpoints
 from .core import checks
-from .core.features import NO_CONTROLS, CallSettings, Controls
+from .core.features import NO_CONTROLS, NO_STACK, CallSettings, Controls
 from .core.internals import (
     attributes,
     dynamo_allows_rnn,
@@ -21,7 +21,7 @@ from .core.internals import (
     weight_names,
     without_dynamo,
 )
-from .core.layer import NORM_EPS
+from .core.layer import NORM_EPS, record
 from .runtime.call import run
 from .runtime.eligibility import device_fallback_reason, off_switch
 from .settings import DEFAULTS, FIXED, PRIVATE, changed_settings, defaults_of, inexpressible_settings, suffix_of
@@ -293,11 +293,14 @@ class GRU(Settings, nn.GRU):
         if (packed or not dynamo_allows_rnn()) if is_dynamo_compiling() else frame_callback() is not None:
             given = (lengths, resets, update_scale, state_decay, reset_state, state_mask)
             return without_dynamo(GRU.forward, self, input, hx, *given)  # type: ignore[no-any-return]
-        settings = CallSettings(
+        fields = (
             "stack",
             self.reset_after,
             self.state_dtype,
             False,
+            self._setting_groups,
+            self._setting_layer_norm,
+            self._setting_norm_eps,
             (self.input_size, self.hidden_size),
             self.num_layers,
             self.bidirectional,
@@ -306,18 +309,17 @@ class GRU(Settings, nn.GRU):
             self.training,
             self.dropout,
             self.zoneout,
-            self._setting_groups,
-            self._setting_layer_norm,
-            self._setting_norm_eps,
             self._setting_recurrent_dropout,
+            None,  # `run` describes a packed input
         )
+        settings = record(CallSettings, fields)
         weights = attributes(self, weight_names(self))
         if self._setting_layer_norm:
             weights += attributes(self, self._gain_names)
-        controls = Controls(lengths, resets, state_decay, update_scale, reset_state, state_mask)
-        if not isinstance(input, PackedSequence):
-            return run(settings, input, hx, weights, controls)
-        output, h_n = run(settings, input.data, hx, weights, controls, input)
+        controls = (lengths, resets, state_decay, update_scale, reset_state, state_mask)
+        if not packed:
+            return run(settings, input, hx, weights, controls)  # type: ignore[arg-type]
+        output, h_n = run(settings, input.data, hx, weights, controls, input)  # type: ignore[arg-type]
         return PackedSequence(output, *input[1:]), h_n  # type: ignore[arg-type]
 
 
@@ -348,11 +350,9 @@ class GRUCell(Settings, nn.GRUCell):
 
     def forward(self, input: Tensor, hx: Tensor | None = None, resets: Tensor | None = None) -> Tensor:
         """As `nn.GRUCell.forward`. The rows where `resets`, (B,) or (B, 1) bool, is true start from zeros."""
-        if self._setting_layer_norm:
-            norm: dict[str, Any] = {"layer_norm": self._setting_layer_norm, "norm_eps": self._setting_norm_eps}
-            settings = CallSettings("cell", self.reset_after, self.state_dtype, groups=self._setting_groups, **norm)
-        else:
-            settings = CallSettings("cell", self.reset_after, self.state_dtype, groups=self._setting_groups)
+        groups, norm, eps = self._setting_groups, self._setting_layer_norm, self._setting_norm_eps
+        fields = ("cell", self.reset_after, self.state_dtype, False, groups, norm, eps)
+        settings = record(CallSettings, fields + NO_STACK)
         controls = NO_CONTROLS if resets is None else Controls(resets=resets)
         return run(settings, input, hx, attributes(self, checks.WEIGHT_NAMES + self._gain_names), controls)[1]
 

@@ -61,7 +61,7 @@ def test_second_derivatives_and_edits_in_place_still_work(name, monkeypatch):
     monkeypatch.setattr(cudnn, "cost", lambda problem, device: 0)
     process.replan()
     assert_close(outcome(module, *arguments, call=penalised), expected, rtol=1e-4, atol=1e-4)
-    assert any(call.handed_over for call in process.prepared.values())
+    assert any(call.handed_over for calls in process.prepared.values() for call in calls)
 
 
 KEPT = {

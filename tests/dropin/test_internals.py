@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from tritongru.core import internals
+from tritongru.core.signature import describe
 
 from ..support import DEVICE, ROOT
 
@@ -194,3 +195,26 @@ def test_absent_input():
     graph = torch.Graph()
     value = internals.absent_input(GraphContext(graph, graph.block(), 18, None, {}, {}, set()))
     assert value.node().mustBeNone()
+
+
+def test_a_guard_sees_every_field_of_a_description_and_every_mode():
+    x = torch.zeros(2, 2, device=DEVICE)
+    guard, others = internals.tensor_guard([x]), [x[:1], x.T, x.half(), x.to("meta"), torch._neg_view(x)]
+    others.append(x.clone().requires_grad_())
+    assert guard(x.clone()) and not any(map(guard, others))
+    own, *theirs = describe([x, *others])
+    assert all(any(info[field] != own[field] for info in theirs) for field in range(len(own)))
+    assert not guard(x.as_subclass(type("Subclass", (torch.Tensor,), {})))
+    with FlopCounterMode(display=False):
+        assert not guard(x)
+    for wrap in (trace, lambda f: torch.vmap(f)(torch.ones(2)), lambda f: make_fx(f, pre_dispatch=True)(torch.ones(1))):
+        assert not seen_under(wrap, lambda _: guard(x))
+
+
+def test_inductors_allocation_and_slicing():
+    empty = internals.empty_on_current_gpu if DEVICE == "cuda" else internals.empty_on_cpu
+    flat = empty((8,), (1,), torch.float16).copy_(torch.arange(8))
+    part = internals.reinterpret(flat, (2, 3), (3, 1), 2)
+    assert (part.dtype, part.device.type, part.tolist()) == (torch.float16, DEVICE, [[2, 3, 4], [5, 6, 7]])
+    flat.zero_()
+    assert not part.any() and internals.version(part) == 0 and internals.view_base(part) is part

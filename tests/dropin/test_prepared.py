@@ -15,6 +15,7 @@ from tritongru.core.state import state as process
 from tritongru.launch import projections, recurrence
 from tritongru.launch.kernel import Kernel
 from tritongru.runtime import prepared
+from tritongru.runtime.autograd import Differentiable
 from tritongru.tuning import choices
 
 from ..support import DEVICE
@@ -39,7 +40,8 @@ from .support import (
 @contextlib.contextmanager
 def only_prepared():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(prepared, "infos", lambda *args: pytest.fail("it was prepared again"))
+        for name in ("__init__", "prepare_and_run"):
+            patch.setattr(prepared.PreparedCall, name, lambda *args: pytest.fail("it was prepared again"))
         yield
 
 
@@ -120,6 +122,43 @@ def test_a_tensor_in_two_places_is_not_taken_for_the_rule():
     process.reset()
     cell(h, h)
     assert_identical(cell(h, other), expected)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_call_that_keeps_repeating_is_not_described(tied, monkeypatch):
+    """Its guards recognise it, also if a tensor is in two places, or after calls of the same shape in between."""
+    monkeypatch.setattr(Kernel, "launch", lambda *args: None)
+    cell, h = tritongru.GRUCell(H, H, device=DEVICE), randn(B, H)
+    if tied:
+        cell.weight_ih = cell.weight_hh
+
+    def step():
+        cell(cell(h, h), h).sum().backward()
+
+    step(), step()
+    monkeypatch.setattr(prepared, "describe", lambda *args: pytest.fail("it was described"))
+    monkeypatch.setattr(Differentiable, "backward_call", lambda *args: pytest.fail("backward was looked up"))
+    step()
+
+
+def test_a_repeated_backward_follows_its_gradients_and_modes(launches):
+    """With one step, the output and h_n have the same shape."""
+    (ours, theirs), x, seed = pair(), sequence(1), randn(1, B, H)
+    seeds = [seed, seed, misaligned(seed), seed.mT.contiguous().mT, seed[:, :1].expand_as(seed), torch._neg_view(seed)]
+    for given in seeds:
+        for result in range(2):
+            found = [torch.autograd.grad(m(x)[result], (x, m.weight_hh_l0), given) for m in (ours, theirs)]
+            torch.testing.assert_close(*found)
+    assert len(launches) == 4 * len(seeds)
+    output = ours(x)[0]
+    torch.autograd.grad(output, x, seed, retain_graph=True)
+    with FlopCounterMode(display=False) as counter:
+        torch.autograd.grad(output, x, seed, retain_graph=True)
+    assert torch.ops.tritongru.backward in counter.get_flop_counts()["Global"]
+    batch = torch.stack((seed, 2 * seed))
+    (legacy,) = torch.autograd.grad(output, x, batch, retain_graph=True, is_grads_batched=True)
+    (mapped,) = torch.vmap(lambda own: torch.autograd.grad(output, x, own, retain_graph=True))(batch)
+    torch.testing.assert_close((legacy[1], mapped[1]), (2 * legacy[0], 2 * legacy[0]))
 
 
 def test_a_stacks_states_are_aligned_at_every_offset(monkeypatch):
@@ -265,6 +304,9 @@ CHANGES = {
     "unbatched": setting(x=lambda s: s.x[..., 0, :], hx=lambda s: s.hx[..., 0, :]),
     "hx dtype": setting(hx=lambda s: s.hx.float()),
     "hx device": setting(hx=lambda s: s.hx.to("meta")),
+    "hx sparse": setting(hx=lambda s: s.hx.to_sparse()),
+    "hx nested": setting(hx=lambda s: torch.nested.as_nested_tensor(s.hx)),
+    "weight alignment": lambda s: s.replace_weight(misaligned),
     "weight shape": lambda s: s.replace_weight(lambda w: w[:, :2]),
     "weight dtype": lambda s: s.replace_weight(torch.Tensor.float),
     "weight gradient": lambda s: s.module.requires_grad_(),
@@ -301,7 +343,8 @@ def test_a_changed_call_is_prepared_afresh(form, change, monkeypatch):
     monkeypatch.setattr(Kernel, "launch", lambda *args: None)
     scene = Scene(form)
     scene()
-    (call,) = process.prepared.values()
+    scene()  # now it has a guard
+    ((call,),) = process.prepared.values()
     call.passes[0] = lambda layer: pytest.fail("the earlier call's pass ran")
     with pytest.raises(pytest.fail.Exception):
         scene()
@@ -319,10 +362,13 @@ def test_a_change_of_mode_is_followed():
 
 def test_ever_new_sizes_do_not_fill_the_memory(monkeypatch):
     monkeypatch.setattr(Kernel, "launch", lambda *args: None)
-    monkeypatch.setattr(prepared, "MOST_PREPARED", 20)
+    monkeypatch.setattr(prepared, "MOST_KEYS", 20)
     module, x = make(), sequence(2, 1000, requires_grad=False)
     for rows in range(500, 1000):
         module(x[:, :rows])
+    for stride in range(1, 50):  # these share a key
+        module(x[:, ::stride][:, :16])
+    assert max(map(len, process.prepared.values())) == prepared.MOST_CALLS_A_KEY
     sizes = {name: len(held) for name, held in vars(process).items()}
     assert max(sizes.values()) <= 20, sizes
 

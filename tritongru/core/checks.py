@@ -105,7 +105,8 @@ def check_tensor(
     device: torch.device,
     type_error: type[Exception] = TypeError,
 ) -> None:
-    check_is_tensor(name, tensor, type_error)
+    if type(tensor) is not TensorInfo:
+        check_is_tensor(name, tensor, type_error)
     if tensor.shape != shape:
         raise RuntimeError(f"Expected {name} size {tuple(shape)}, got {tuple(tensor.shape)}")
     if tensor.dtype not in dtypes:
@@ -174,15 +175,20 @@ def check_packed(packed: PackedSequence) -> int:
 
 
 def check_is_tensor(name: str, value: object, error: type[Exception] = TypeError) -> None:
-    if not isinstance(value, (Tensor, TensorInfo)):
+    if not isinstance(value, (TensorInfo, Tensor)):
         advice = "; torch.fx needs torch's own layers, from tritongru.revert" * isinstance(value, torch.fx.Proxy)
         raise error(f"{name} must be a tensor, got {type(value).__name__}{advice}")
 
 
+def as_controls(values: Sequence[Any]) -> Controls:
+    """Like `pack_padded_sequence`, this takes lists and arrays as lengths too."""
+    controls = Controls(*values)
+    if controls.lengths is None or isinstance(controls.lengths, Tensor):
+        return controls
+    return controls._replace(lengths=as_lengths(controls.lengths))
+
+
 def as_lengths(lengths: Any) -> Tensor:
-    """Like `pack_padded_sequence`, this takes lists and arrays too."""
-    if isinstance(lengths, Tensor):
-        return lengths
     try:
         values = lengths.tolist() if hasattr(lengths, "tolist") else lengths  # torch refuses a reversed array
         return torch.tensor(values, device="cpu", dtype=torch.int64 if values == [] else None)
@@ -244,7 +250,12 @@ def declared_sizes(settings: CallSettings, weights: Sequence[Any]) -> tuple[int 
 
 
 def check_call(
-    settings: CallSettings, autocast: torch.dtype | None, x: Any, hx: Any, controls: Controls, weights: Sequence[Any]
+    settings: CallSettings,
+    autocast: torch.dtype | None,
+    x: Any,
+    hx: Any,
+    controls: Controls | None,
+    weights: Sequence[Any],
 ) -> torch.dtype:
     """Check a public call's arguments as the user gave them. Returns the dtype of its products and output."""
     owner, is_cell = OWNERS[settings.form], settings.form == "cell"
@@ -255,34 +266,33 @@ def check_call(
     dtype_error = RuntimeError if is_cell else ValueError
     check_input(x, weights[0], weights[1], settings.groups, autocast is not None, dtype_error)
     dtype, dtypes = (autocast, AUTOCAST_DTYPES) if autocast and x.dtype in AUTOCAST_DTYPES else (x.dtype, (x.dtype,))
-    positions = x.shape[:-1]
+    (*positions, _), device = x.shape, x.device
     if is_cell:
         steps, rows = 1, positions
-    elif settings.packed_rows:
-        steps, rows = 0, (settings.packed_rows,)
+    elif settings.packed:
+        steps, rows = 0, [settings.packed.rows]
     else:
         steps, *rows = positions[::-1] if settings.batch_first else positions
         check_steps(steps)
-        rows = tuple(rows)
     expected = settings.layers * directions * (4 if settings.bias else 2) + settings.gain_count
     if len(weights) != expected:
         raise RuntimeError(f"Expected {expected} weights for {settings.layers} layer(s), got {len(weights)}")
     for index in range(settings.layers):
         own = settings.weights_of(index, weights)[: 4 * directions]
-        check_weights(own, directions * hidden if index else inputs, hidden, settings.groups, dtypes, x.device)
+        check_weights(own, directions * hidden if index else inputs, hidden, settings.groups, dtypes, device)
         if form := settings.layer_norm:
             check_settings(settings.reset_after, layer_norm=form, norm_eps=settings.norm_eps)
             gains = settings.gains_of(index, weights)[: 2 * directions]
-            check_norm(form, gains, inputs is None, hidden, dtypes, x.device)
+            check_norm(form, gains, inputs is None, hidden, dtypes, device)
     shape = (settings.layers * directions, *rows, hidden) if settings.form == "stack" else (*rows, hidden)
     if hx is not None:
         if is_cell:
             check_dimensions(owner, "hidden", hx, (1, 2))
         allowed = (*dtypes, state_dtype_for(dtype, settings.state_dtype))
-        check_tensor("hidden", hx, shape, allowed, x.device, AttributeError)
-    for control, value in zip(CONTROLS, controls, strict=True):
+        check_tensor("hidden", hx, shape, allowed, device, AttributeError)
+    for control, value in zip(CONTROLS, controls, strict=True) if controls else ():
         if value is not None:
-            if settings.packed_rows and control.kind != "constant":
+            if settings.packed and control.kind != "constant":
                 raise ValueError(
                     f"{control.name} cannot be combined with a PackedSequence: pass the padded input and lengths"
                 )
@@ -295,7 +305,7 @@ def check_call(
                 "state": [shape, (steps, *shape)],
                 "constant": [shape],
             }
-            check_control(control, value, shapes[control.kind], dtypes, x.device)
+            check_control(control, value, shapes[control.kind], dtypes, device)
     return dtype
 
 

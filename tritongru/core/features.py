@@ -16,6 +16,14 @@ ABSENT = (None,) * 8
 GAINS = {None: 0, "joint": 1, "separate": 2}  # how many each direction of a layer has, by the form of LayerNorm
 
 
+class Packing(NamedTuple):
+    """What the shape of a PackedSequence's data does not show."""
+
+    rows: int
+    steps: int
+    unsorted: bool  # hx is gathered into the batch's order
+
+
 class CallSettings(NamedTuple):
     """All that a public call depends on, apart from its tensors and the process's switches."""
 
@@ -23,8 +31,11 @@ class CallSettings(NamedTuple):
     reset_after: bool = True
     state_dtype: torch.dtype | None = None
     reverse: bool = False
+    groups: int = 1
+    layer_norm: str | None = None  # a key of GAINS
+    norm_eps: float = NORM_EPS
     # The rest describe a stack.
-    sizes: tuple[int, int] | None = None  # the I and H that the module declares
+    sizes: tuple[int, int] | None = None  # the I and H that the module declares, which are totals over the groups
     layers: int = 1
     bidirectional: bool = False
     bias: bool = True  # False: the list of weights has no entries for the biases
@@ -32,14 +43,8 @@ class CallSettings(NamedTuple):
     training: bool = False
     dropout: float = 0.0
     zoneout: float = 0.0
-    groups: int = 1  # of a cell too. `sizes` are the totals over the groups.
-    layer_norm: str | None = None  # of a cell too: a key of GAINS
-    norm_eps: float = NORM_EPS
     recurrent_dropout: float = 0.0
-    # If the input is the data of a PackedSequence, whose own shape shows none of these:
-    packed_rows: int = 0  # B
-    packed_steps: int = 0  # T
-    packed_unsorted: bool = False  # hx is gathered into the batch's order
+    packed: Packing | None = None  # if the input is the data of a PackedSequence
 
     @property
     def gain_count(self) -> int:
@@ -63,6 +68,9 @@ class CallSettings(NamedTuple):
         if self.layer_norm == "joint":
             own = (None, own[0], None, *own[1:])
         return (*own, *ABSENT[len(own) : 4])
+
+
+NO_STACK = CallSettings("")[CallSettings._fields.index("sizes") :]  # the last fields, for a cell
 
 
 class Controls(NamedTuple):

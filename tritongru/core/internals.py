@@ -43,6 +43,11 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 has_function_mode = torch._C._is_torch_function_mode_enabled
 saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # None, or the pair that is active
 
+helpers: Any = torch._C._dynamo.guards  # for compiled code
+# What Inductor's graphs allocate and slice with. They skip the dispatcher, and so take half of the public calls' time.
+empty_on_cpu, empty_on_current_gpu = helpers._empty_strided_cpu, helpers._empty_strided_cuda  # (shape, strides, dtype)
+reinterpret = helpers._reinterpret_tensor  # (tensor, shape, strides, offset). For autograd the result is no view.
+
 
 def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
@@ -114,9 +119,18 @@ def is_traced() -> bool:
 
 def is_eager(tensors: Iterable[Tensor | None]) -> bool:
     """Whether nothing traces or intercepts these tensors, so that a kernel may be called on them directly."""
-    return not (is_dynamo_compiling() or is_jit_tracing() or intercepted()) and PLAIN_TYPES.issuperset(
-        map(type, tensors)
-    )
+    if is_dynamo_compiling() or is_jit_tracing() or intercepted():
+        return False
+    return PLAIN_TYPES.issuperset(map(type, tensors))
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Dynamo's test of whether as many other tensors agree with these, which it does not keep alive.
+
+    It compares type, shape, strides, dtype, device, `requires_grad` and dispatch keys, which show a lazy negation. It
+    also declines a tensor that comes twice, and any under other modes of the dispatcher. None may be nested.
+    """
+    return helpers.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
 @constant_when_compiled
@@ -182,6 +196,12 @@ def register_autograd(
         return kernel(*arguments)
 
     library.impl(operator, autograd_kernel, "Autograd", with_keyset=True)
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` for calls outside torch.func. Both passes skip the Python that torch puts around them."""
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
 def flatten_for_cudnn(weights: list[Tensor], per_direction: int, layers: int, bidirectional: bool) -> None:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .internals import reinterpret
 from .slots import slots_for
 
 # `record(Layer, fields)` is `Layer(*fields)` at a third of the cost, for the code that runs at every call.
@@ -89,6 +91,7 @@ class Layer(NamedTuple):
         return (shape[0], shape[1]) if len(shape) == 3 else (1, shape[0])
 
 
+FIELDS = len(Layer._fields)
 DIFFERENTIABLE = Layer._fields.index("lengths")  # how many of the fields are
 
 
@@ -143,11 +146,9 @@ def result_shapes(layer: Layer, options: Options) -> Shapes:
         present = (tensor is not None for tensor in (layer.decay, layer.scale, layer.restored, layer.mask))
         slots = slots_for(options.reset_after, *present, layer.norm)
         saved = (directions * groups, math.prod(positions), slots.saved_count * hidden)
-    return Shapes(
-        None if options.form == "cell" else (*positions, directions * groups * hidden),
-        (directions, rows, groups * hidden) if options.form == "stack" else (rows, groups * hidden),
-        saved,
-    )
+    output = None if options.form == "cell" else (*positions, directions * groups * hidden)
+    h_n = (directions, rows, groups * hidden) if options.form == "stack" else (rows, groups * hidden)
+    return record(Shapes, (output, h_n, saved))
 
 
 def empty_results(shapes: Shapes, options: Options, like: Tensor) -> Results:
@@ -192,30 +193,43 @@ class Gradients(NamedTuple):
     mask: Tensor | None = None
     gains: Tensor | None = None  # (D, 2 or 1, G * 3H): gain_ih, if the layer has one, and then gain_hh
 
-    def by_field(self, layer: Layer, sizes: list[int] | None = None) -> list[Tensor | None]:
-        """In the order of the layer's fields, up to the last gradient. An eager caller may give its `weight_sizes`."""
-        *gradients, flat, restored, mask, gains = self
-        if flat is not None:
+    def by_field(self, layer: Layer, places: Sequence[Any] = ()) -> list[Tensor | None]:
+        """In the order of the layer's fields, up to the last gradient.
+
+        An eager caller may give the layer's `weight_places`, for a quicker way that tracers cannot follow.
+        """
+        x, hx, decay, scale, flat, restored, mask, gains = self
+        gradients = [x, hx, decay, scale]
+        if flat is not None and places:
+            for shape, strides, offset in places:
+                gradients.append(reinterpret(flat, shape, strides, offset))
+        elif flat is not None:
             # Unlike `split`, this gives each part a version counter of its own.
-            parts = flat.unsafe_split_with_sizes(sizes or weight_sizes(layer))
-            (gates, hidden), inputs = layer.w_hh.shape, layer.inputs
-            # Reshaping in place is quicker than making a view, but tracers cannot follow it.
-            reshape: Any = Tensor.resize_ if sizes else Tensor.view
-            for first in range(0, len(parts), 4):
-                w_ih, w_hh, b_ih, b_hh = parts[first : first + 4]
-                gradients += reshape(w_ih, gates, inputs), reshape(w_hh, gates, hidden), b_ih, b_hh
+            parts = flat.unsafe_split_with_sizes(weight_sizes(layer))
+            gradients += [part.view(shape) for part, shape in zip(parts, weight_shapes(layer), strict=True)]
         if restored is not None or mask is not None or gains is not None:
             gradients += [None] * (FIRST_NEWER - len(gradients)) + [restored, mask]
         if gains is not None:
             directions, count, gates = gains.shape
             for part in gains.flatten().unsafe_split_with_sizes([gates] * (directions * count)):
-                gradients += (part,) if count == 2 else (None, part)
+                gradients += [part] if count == 2 else [None, part]
         return gradients
 
 
+def weight_shapes(layer: Layer) -> list[tuple[int, ...]]:
+    """Of the parts of `Gradients.weights`."""
+    gates, hidden = layer.w_hh.shape
+    return [(gates, layer.inputs), (gates, hidden), (gates,), (gates,)] * layer.directions
+
+
 def weight_sizes(layer: Layer) -> list[int]:
-    gates = layer.w_hh.shape[0]
-    return [gates * layer.inputs, gates * layer.hidden, gates, gates] * layer.directions
+    return [math.prod(shape) for shape in weight_shapes(layer)]
+
+
+def weight_places(layer: Layer) -> list[Any]:
+    """The shape, strides and offset of each part."""
+    offsets = accumulate(weight_sizes(layer), initial=0)
+    return [(shape, (*shape[1:], 1), offset) for shape, offset in zip(weight_shapes(layer), offsets, strict=False)]
 
 
 def gains_shape(layer: Layer) -> tuple[int, int, int]:

@@ -7,13 +7,10 @@ from typing import Any
 
 import torch
 
-# A prepared call is a few kilobytes. The limit keeps a model whose sizes never repeat from filling the memory.
-MOST_PREPARED = 1024
-
 
 class State:
     def __init__(self) -> None:
-        self.prepared: dict[Hashable, Any] = {}  # a `PreparedCall` for each signature
+        self.prepared: dict[Hashable, Any] = {}  # the `PreparedCall`s, under the keys that `prepare` makes
         self.planned: dict[Hashable, Any] = {}  # which of the `runners` serves each problem on a device
         self.runners: dict[Hashable, Any] = {}  # the kernels of each (device, variant, plan)
 

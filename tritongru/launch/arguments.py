@@ -5,14 +5,22 @@ given the tensors themselves.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
+from operator import attrgetter
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..core.internals import empty_on_cpu, empty_on_current_gpu
 from ..core.layer import Layer, Options, record
+from ..core.signature import contiguous_strides
 from ..kernels.records import Batch, Epsilon, Strided, Weights
+
+META = torch.device("meta")
 
 
 def dense_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -22,12 +30,7 @@ def dense_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def is_dense(info: Any, batch_major: bool = False) -> bool:
     """Whether a kernel may read this tensor as a contiguous one, with its first two axes swapped if `batch_major`."""
-    expected = 1
-    for axis in (2, 0, 1) if batch_major else range(len(info.shape) - 1, -1, -1):
-        if info.shape[axis] != 1 and info.strides[axis] != expected:
-            return False
-        expected *= info.shape[axis]
-    return bool(info.addressable)
+    return info.addressable and (info.transpose() if batch_major else info).contiguous  # type: ignore[no-any-return]
 
 
 def vector(width: int) -> int:
@@ -35,13 +38,25 @@ def vector(width: int) -> int:
     return math.gcd(width, 8)
 
 
-def contiguous_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+def allocator(shape: tuple[int, ...] | None, dtype: torch.dtype, device: torch.device) -> Callable[[], Any]:
+    """Each call of the result makes a new contiguous tensor, or None for no shape. A GPU must be the current one."""
+    if shape is None:
+        return NoneType
+    if device == META:
+        return partial(torch.empty, shape, dtype=dtype, device=device)
+    empty = empty_on_cpu if device.index is None else empty_on_current_gpu
+    return partial(empty, shape, contiguous_strides(shape), dtype)
 
 
 def scan_strides(direction: int, group: int, groups: int) -> Any:
     """`Strided.direction`."""
     return direction if groups == 1 else (direction, group)
+
+
+def sequence_strides(strides: Sequence[int], groups: int, width: int, direction: int | None = None) -> tuple[Any, ...]:
+    """`Strided`'s, from a sequence's own. A group is `width` wide, and by default the directions follow each other."""
+    unit, direction = vector(width or 1), groups * width if direction is None else direction
+    return scan_strides(direction // unit, width // unit, groups), strides[0] // unit, strides[-2] // unit
 
 
 class SequenceArgument:
@@ -67,12 +82,8 @@ class SequenceArgument:
         self.copied = copy or not (in_vectors and info.addressable)
         if self.copied:
             strides = contiguous_strides(shape)
-        direction = groups * width if width else strides[0] if per_direction and shape[0] > 1 else 0
-        self.strides = (
-            scan_strides(direction // unit, group // unit, groups),
-            strides[per_direction] // unit,
-            strides[-2] // unit,
-        )
+        direction = None if width else strides[0] if per_direction and shape[0] > 1 else 0
+        self.strides = sequence_strides(strides[per_direction:], groups, group, direction)
 
     def bind(self, tensor: Tensor) -> Strided:
         return record(Strided, (dense_copy(tensor) if self.copied else tensor, *self.strides))
@@ -93,9 +104,8 @@ class LayerArguments:
 
     def __init__(self, layer: Layer, norm_eps: Epsilon | None) -> None:
         self.extent, self.bidirectional, self.norm_eps = layer.extent(), layer.directions == 2, norm_eps
-        self.copied = [
-            name for name in DENSE_FIELDS if (info := getattr(layer, name)) is not None and not is_dense(info)
-        ]
+        present = compress(DENSE_FIELDS, dense_fields(layer))
+        self.copied = [name for name in present if not is_dense(getattr(layer, name))]
         self.resets = layer.resets and SequenceArgument(layer.resets, layer.groups, mask=True)
         self.decay = layer.decay and SequenceArgument(layer.decay, layer.groups)
         self.scale = layer.scale and SequenceArgument(layer.scale, layer.groups, per_direction=True)
@@ -126,6 +136,7 @@ class LayerArguments:
 
 # The fields of `Layer` that the kernels take without strides.
 DENSE_FIELDS = ("lengths", "offsets", "mask", *Weights._fields, *(f"{name}_reverse" for name in Weights._fields))
+dense_fields = attrgetter(*DENSE_FIELDS)
 
 
 class InputMatrix:

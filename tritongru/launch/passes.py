@@ -4,23 +4,24 @@
 `__call__` is to allocate and to launch. Neither pass changes its inputs.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..core.internals import current_gpu, on_gpu
-from ..core.layer import Gradients, Layer, Options, Results, Wanted, empty_results, record, result_shapes
-from ..core.signature import TensorInfo
+from ..core.layer import Gradients, Layer, Options, Results, Wanted, record, result_shapes
+from ..core.signature import contiguous_strides
 from ..kernels.records import Buffers, Strided
 from .arguments import (
     LayerArguments,
     SequenceArgument,
+    allocator,
     buffer_strides,
-    contiguous_strides,
     dense_copy,
     is_dense,
     scan_strides,
+    sequence_strides,
 )
 from .controls import control_gradient, mask_gradient, restored_gradient
 from .norm import CentredWeights, InputNorm, NormGradients, epsilon
@@ -34,27 +35,32 @@ from .scaled import ScaledGradients, ScaledProjection
 class Pass:
     """What the two passes share. Backward has the gradients of forward's tensors in the same places of `Buffers`."""
 
-    def __init__(
-        self, runner: Runner, layer: Layer, options: Options, initial: Any, output: SequenceArgument | None
-    ) -> None:
-        self.options, self.output = options, output
-        self.arguments = LayerArguments(layer, epsilon(options) if layer.norm else None)
-        self.centred = CentredWeights(runner, layer, options) if layer.norm else None
-        self.shapes, self.gpu = result_shapes(layer, options), layer.x.device.index
+    output_strides: Sequence[Any]
+    copies_output = False
+
+    def __init__(self, runner: Runner, layer: Layer, options: Options, initial: Any, has_output: bool) -> None:
+        norm, device = layer.norm, layer.x.device
+        self.options, self.shapes, self.gpu = options, result_shapes(layer, options), device.index
+        self.arguments = LayerArguments(layer, epsilon(options) if norm else None)
+        self.centred = CentredWeights(runner, layer, options) if norm else None
         self.copies_initial = initial is not None and (initial.dtype != options.state_dtype or not is_dense(initial))
+        self.new_state = allocator(self.shapes.h_n, options.state_dtype, device)
         saved = self.shapes.saved
         self.saved_strides = buffer_strides(saved[-1], layer, options.batch_major) if saved else ()
         # Where a tensor is absent, another of its dtype takes its place, and a flag keeps the kernel from using it.
-        nothing = torch.empty(0, dtype=options.dtype, device=layer.x.device)
-        self.no_output = Strided(nothing, scan_strides(0, 0, layer.groups), 0, 0)
+        if not has_output:
+            nothing = allocator((0,), options.dtype, device)()
+            self.no_output = Strided(nothing, scan_strides(0, 0, layer.groups), 0, 0)
 
     def buffers(self, gates: Strided, saved: Any, output: Any, initial: Any, final: Tensor) -> Buffers:
         if self.copies_initial:
             initial = dense_copy(initial, final.dtype)
+        if self.copies_output:
+            output = dense_copy(output)
         fields = (
             gates,
             None if saved is None else record(Strided, (saved, *self.saved_strides)),
-            self.no_output if self.output is None else self.output.bind(output),
+            self.no_output if output is None else record(Strided, (output, *self.output_strides)),
             final if initial is None else initial,
             final,
             0 if output is None else 1,
@@ -65,16 +71,18 @@ class Pass:
 
 class Forward(Pass):
     def __init__(self, runner: Runner, layer: Layer, options: Options, chunk: int | None = None) -> None:
-        super().__init__(runner, layer, options, layer.hx, None)
+        super().__init__(runner, layer, options, layer.hx, options.form != "cell")
+        variant, device = runner.variant, layer.x.device
         if shape := self.shapes.output:
-            fresh = TensorInfo(shape, contiguous_strides(shape), options.dtype, layer.x.device, False, 0, False)  # type: ignore[arg-type]
-            self.output = SequenceArgument(fresh, layer.groups, layer.hidden)
-        self.recurrence = Recurrence(runner, False, *layer.extent(), chunk)
+            self.output_strides = sequence_strides(contiguous_strides(shape), variant.groups, variant.hidden)
+        self.new_output = allocator(shape, options.dtype, device)
+        self.new_saved = allocator(self.shapes.saved, options.dtype, device)
+        self.recurrence = Recurrence(runner, False, *self.arguments.extent, chunk)
         self.projection, self.input_norm = None, InputNorm(runner, layer, options) if layer.norm == "separate" else None
         if layer.w_ih is None:
             self.x: SequenceArgument = ProjectedInput(layer.x, options)
         elif runner.forward.spec.inputs:  # the kernel projects the input itself
-            self.x = SequenceArgument(layer.x, layer.groups)
+            self.x = SequenceArgument(layer.x, variant.groups)
         else:
             self.projection = (ScaledProjection if runner.scaled[False] else InputProjection)(runner, layer, options)
             self.gate_strides = buffer_strides(3 * layer.hidden, layer, options.batch_major)
@@ -91,11 +99,11 @@ class Forward(Pass):
             gates = self.x.bind(x)
         else:
             gates = record(Strided, (self.projection(x, weights.w_ih), *self.gate_strides))
-        output, h_n, saved = results = empty_results(self.shapes, self.options, x)  # once any copy of x is freed
+        output, h_n, saved = self.new_output(), self.new_state(), self.new_saved()  # once any copy of x is freed
         if self.input_norm is not None:
             self.input_norm(gates.data, saved)
         self.recurrence.run(batch, self.buffers(gates, saved, output, layer.hx, h_n), weights)
-        return results
+        return output, h_n, saved
 
 
 class Backward(Pass):
@@ -110,13 +118,15 @@ class Backward(Pass):
         wanted: Wanted,
         chunk: int | None = None,
     ) -> None:
-        super().__init__(
-            runner, layer, options, d_h_n, d_output and SequenceArgument(d_output, layer.groups, layer.hidden)
-        )
+        super().__init__(runner, layer, options, d_h_n, d_output is not None)
+        if d_output is not None:
+            output = SequenceArgument(d_output, layer.groups, layer.hidden)
+            self.copies_output, self.output_strides = output.copied, output.strides
         self.wanted, self.copies_saved = wanted, not is_dense(saved)
         self.recurrence, self.slots = Recurrence(runner, True, *layer.extent(), chunk), runner.backward.spec.slots
-        self.gates_shape = (*saved.shape[:-1], self.slots.gradient_count * layer.hidden)
-        self.gate_strides = buffer_strides(self.gates_shape[-1], layer, options.batch_major)
+        columns = self.slots.gradient_count * layer.hidden
+        self.new_gates = allocator((*saved.shape[:-1], columns), options.dtype, layer.x.device)
+        self.gate_strides = buffer_strides(columns, layer, options.batch_major)
         projects = layer.w_ih is not None
         for_x, for_weights = (InputGradient, WeightGradients) if projects else (ProjectedGradient, RecurrentGradients)
         self.scaled = ScaledGradients(runner, layer, options, wanted) if runner.scaled[True] else None
@@ -133,8 +143,7 @@ class Backward(Pass):
             weights = self.centred(weights)
         if self.copies_saved:
             saved = dense_copy(saved)
-        d_gates, wanted = saved.new_empty(*self.gates_shape), self.wanted
-        d_hx = saved.new_empty(*self.shapes.h_n, dtype=self.options.state_dtype)
+        d_gates, d_hx, wanted = self.new_gates(), self.new_state(), self.wanted
         gates = record(Strided, (d_gates, *self.gate_strides))
         self.recurrence.run(batch, self.buffers(gates, saved, d_output, d_h_n, d_hx), weights)
         d_x = d_gains = d_weights = None

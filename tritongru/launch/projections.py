@@ -12,7 +12,7 @@ from ..kernels.records import Batch, Positions, Spec
 from ..plan.devices import DeviceProperties
 from ..plan.problem import DTYPES
 from ..plan.tilings import cdiv
-from .arguments import InputMatrix
+from .arguments import InputMatrix, allocator
 from .kernel import Kernel
 from .runner import Runner
 
@@ -166,7 +166,7 @@ class WeightGradients:
         # The kernel writes wide partial sums or else the total. The target that it does not write is empty.
         wide = torch.float64 if options.dtype == torch.float64 else torch.float32
         self.unused = torch.empty(0, dtype=wide if self.splits == 1 else self.dtype, device=layer.x.device)
-        self.wide = wide
+        self.wide, self.new_total = wide, allocator((self.size,), self.dtype, layer.x.device)
 
     def __call__(self, d_gates: Tensor, saved: Tensor, layer: Layer, batch: Batch) -> Tensor:
         if self.by_library:
@@ -176,7 +176,7 @@ class WeightGradients:
 
     def by_kernel(self, d_gates: Tensor, x: Tensor, saved: Tensor, rows: Batch, scaled: Scaled | None = None) -> Tensor:
         if self.splits == 1:
-            total = saved.new_empty(self.size, dtype=self.dtype)
+            total = self.new_total()
             self.kernel.launch(self.grid, d_gates, x, saved, (self.unused, total), rows, self.order, scaled)
             return total
         sums = saved.new_empty(self.splits, self.size, dtype=self.wide)

@@ -3,15 +3,24 @@
 Eager calls skip the dispatcher, whose cost would rule a short call, through an `autograd.Function` of their own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress, zip_longest
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
-from ..core.internals import is_batched, is_eager, register_autograd, saved_tensor_hooks, transformed
+from ..core.internals import (
+    direct_apply,
+    forward_mode,
+    is_batched,
+    is_eager,
+    register_autograd,
+    saved_tensor_hooks,
+    transformed,
+)
 from ..core.layer import (
     DIFFERENTIABLE,
     Gradients,
@@ -21,13 +30,13 @@ from ..core.layer import (
     from_arguments,
     record,
     to_arguments,
-    weight_sizes,
+    weight_places,
 )
-from ..core.signature import describe
+from ..core.signature import aligned, guard_for
 from ..fallback import layers, reference
 from .eligibility import Switches
 from .ops import RELEASED_GRADIENTS, BackwardCall, backward_op, forward_kernel, forward_op, full_backward_op, unflatten
-from .prepared import prepare
+from .prepared import NoPlainMemory, prepare
 
 if TYPE_CHECKING:
     from ..launch.passes import Forward
@@ -35,9 +44,6 @@ if TYPE_CHECKING:
 
 def needs_gradient(layer: Layer) -> bool:
     return layer.w_hh.requires_grad or any(t is not None and t.requires_grad for t in layer[:DIFFERENTIABLE])
-
-
-address = Tensor.data_ptr
 
 
 def needs_reference(d_output: Tensor | None, d_h_n: Tensor | None) -> bool:
@@ -95,18 +101,31 @@ class Differentiable:
     """A prepared forward pass that autograd can go back through. Only tensors that need a gradient are its inputs."""
 
     def __init__(self, forward: "Forward", layer: Layer, switches: Switches) -> None:
-        self.forward, self.switches, self.sizes = forward.__call__, switches, weight_sizes(layer)
+        self.forward, self.options, self.switches = forward.__call__, forward.options, switches
         # Autograd gets only the tensors that are present, and then the saved values. A None after them fills the gaps.
-        present = [name for name, info in zip(Layer._fields, layer, strict=True) if info is not None]
-        self.present = itemgetter(*map(Layer._fields.index, present))
-        self.fields = itemgetter(*(present.index(name) if name in present else -1 for name in Layer._fields))
+        present = [index for index, info in enumerate(layer) if info is not None]
+        self.present = itemgetter(*present)
+        self.fields = itemgetter(*[-1 if info is None else present.index(index) for index, info in enumerate(layer)])
         self.needed = [info is not None and info.requires_grad for info in layer[:DIFFERENTIABLE]]
-        self.options, self.wanted = forward.options, Wanted.of(self.needed)
-        # The last backward call, for as long as its gradients are described the same and the layer's tensors stay put.
-        self.last: tuple[Any, Any] = None, None
+        self.wanted, self.places = Wanted.of(self.needed), weight_places(layer)
+        # A guard for the latest backward's tensors, and its call, by whether the output and h_n lacked a gradient.
+        self.latest: dict[tuple[bool, bool], tuple[Callable[..., bool], BackwardCall]] = {}
 
     def __call__(self, layer: Layer) -> tuple[Tensor | None, Tensor]:
         return apply_eagerly((self, layer), *compress(layer, self.needed))  # type: ignore[no-any-return]
+
+    def backward_call(self, layer: Layer, saved: Tensor, d_output: Any, d_h_n: Any, hooks: bool) -> BackwardCall | None:
+        """None if the kernels cannot be launched directly."""
+        tensors, missing = (*layer, saved, d_output, d_h_n), (d_output is None, d_h_n is None)
+        if all(missing) or is_grad_enabled() or transformed() or not is_eager(tensors):
+            return None
+        try:
+            call = prepare(BackwardCall, (self.options, self.wanted), self.switches, tensors)
+        except NoPlainMemory:  # such as a batch of gradients
+            return None
+        if not hooks and aligned(present := [tensor for tensor in tensors if tensor is not None]):
+            self.latest[missing] = guard_for(present), call
+        return call
 
 
 class EagerLayer(torch.autograd.Function):
@@ -114,39 +133,31 @@ class EagerLayer(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Differentiable, Layer], *inputs: Tensor) -> tuple[Tensor | None, Tensor]:
         prepared, layer = call
         output, h_n, saved = prepared.forward(layer)
-        tensors = (*prepared.present(layer), saved)
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*prepared.present(layer), saved)
         ctx.set_materialize_grads(False)
-        # A hook may give the saved tensors back in any layout, and so may an assignment to `.data`, which moves them.
-        addresses = None if saved_tensor_hooks(True) else [*map(address, tensors)]
-        ctx.call = prepared, addresses
+        ctx.call = prepared, saved_tensor_hooks(True) is not None
         return output, h_n
 
     @staticmethod
     def backward(ctx: Any, d_output: Any, d_h_n: Any) -> tuple[Tensor | None, ...]:
-        (prepared, addresses), tensors = ctx.call, ctx.saved_tensors
-        layer, saved, seeds = record(Layer, prepared.fields((*tensors, None))), tensors[-1], None
-        if not (is_grad_enabled() or transformed()) and is_eager((d_output, d_h_n, saved)):
-            try:  # noqa: SIM105
-                seeds = describe((d_output, d_h_n))
-            except RuntimeError:
-                pass  # a batch of gradients has no plain memory
-        if seeds is None or (d_output is None and d_h_n is None):
+        (prepared, hooks), tensors, call = ctx.call, ctx.saved_tensors, None
+        layer, saved = record(Layer, prepared.fields((*tensors, None))), tensors[-1]
+        # An assignment to `.data` may have changed a saved tensor, so the guard sees them all. It also declines under
+        # a tracer, a dispatch mode or torch.func. What a hook returns might be nested, so it never meets the guard.
+        if not (hooks or is_dynamo_compiling() or is_grad_enabled() or forward_mode()):
+            guard, call = prepared.latest.get((d_output is None, d_h_n is None), (None, None))
+            tensors += (d_h_n,) if d_output is None else (d_output,) if d_h_n is None else (d_output, d_h_n)
+            if call is not None and not (guard(*tensors) and aligned(tensors)):
+                call = None
+        call = call or prepared.backward_call(layer, saved, d_output, d_h_n, hooks)
+        if call is None:
             gradients = differentiate(layer, prepared.options, saved, d_output, d_h_n, prepared.needed)
-            return None, *compress(gradients, prepared.needed)
-        last_seeds, call = prepared.last
-        in_place = addresses == [*map(address, tensors)]
-        if not in_place or seeds != last_seeds:
-            settings = prepared.options, prepared.wanted
-            call = prepare(BackwardCall, settings, prepared.switches, [*describe((*layer, saved)), *seeds])
-            if in_place:
-                prepared.last = seeds, call
-        gradients = call.gradients(layer, saved, d_output, d_h_n).by_field(layer, prepared.sizes)
+        else:
+            gradients = call.gradients(layer, saved, d_output, d_h_n).by_field(layer, prepared.places)
         return None, *compress(gradients, prepared.needed)
 
 
-# `Function.apply` adds only what torch.func needs, whose calls never come here.
-apply_eagerly = super(torch.autograd.Function, EagerLayer).apply  # type: ignore[misc]
+apply_eagerly = direct_apply(EagerLayer)
 
 
 class BesideCudnn(torch.autograd.Function):

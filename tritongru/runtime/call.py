@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
+from .. import launch
 from ..core import checks
-from ..core.features import CONTROLS, NO_CONTROLS, CallSettings, Controls
+from ..core.features import CONTROLS, NO_CONTROLS, CallSettings, Controls, Packing
 from ..core.internals import is_eager, transformed, under_vmap
-from ..core.layer import Layer, Options, empty_results, pack_indices, record, result_shapes
-from ..core.signature import describe
+from ..core.layer import FIELDS, Layer, Options, empty_results, pack_indices, record, result_shapes
 from ..fallback import layers, native, onnx, reference
 from . import autograd, eligibility, ops, vmapped
 from .eligibility import PINNED_OFF, SWITCHED_OFF, Switches, dry_run, read_switches, switches_while_compiling
-from .prepared import PreparedCall, prepare
+from .prepared import NoPlainMemory, PreparedCall, prepare
 
 if TYPE_CHECKING:
     from ..launch.runner import Runner
@@ -25,17 +25,19 @@ States = tuple[Tensor | None, Tensor]  # the output, which a cell lacks, and h_n
 
 
 class PublicCall(PreparedCall):
-    """The checked arguments' dtypes, and which code runs them. `tensors` are the input, hx, controls and weights."""
+    """The checked arguments' dtypes, and which code runs them. `tensors` are the input, hx and the weights."""
+
+    controlled = False
 
     def __init__(self, settings: CallSettings, switches: Switches, tensors: Sequence[Any], eager: bool = True) -> None:
-        super().__init__(settings, switches, tensors)
-        x, hx, *rest = tensors
-        controls, weights = Controls(*rest[: len(CONTROLS)]), rest[len(CONTROLS) :]
-        self.settings = settings
+        super().__init__(switches)
+        x, hx, *weights = tensors
+        self.settings, controls = settings, None
+        if self.controlled:
+            weights, controls = weights[: -len(CONTROLS)], Controls(*weights[-len(CONTROLS) :])
         self.dtype = checks.check_call(settings, switches.autocast, x, hx, controls, weights)
         self.state_dtype = checks.state_dtype_for(self.dtype, settings.state_dtype)
-        self.batched = bool(settings.packed_rows) or len(x.shape) == (2 if settings.form == "cell" else 3)
-        self.controlled = any(value is not None for value in controls)
+        self.batched = bool(settings.packed) or len(x.shape) == (2 if settings.form == "cell" else 3)
         self.drops_state = settings.training and settings.recurrent_dropout > 0
         self.tracer, self.foreign = ("", "") if eager else (eligibility.tracer(), eligibility.foreign_tensors(tensors))
         self.mapped = switches.transformed and not self.tracer and under_vmap()
@@ -48,11 +50,20 @@ class PublicCall(PreparedCall):
         unsupported = settings.groups > 1 or switches.transformed or (self.foreign and x.device.type == "cuda")
         self.plain = same_equations and self.state_dtype == self.dtype and not unsupported
         self.hands_over = self.plain and switches.trusts_cudnn
-        # Most short calls are one plain layer, whose `Layer` is its tensors and then this many absent ones.
-        simple = self.direct and self.plain and settings.layers == 1 and settings.bias and not settings.packed_rows
-        self.absent = (None,) * (len(Layer._fields) - 4 - len(weights)) if simple else None
+        # Most short calls are one plain layer, whose `Layer` is its tensors and then the `absent` ones.
+        self.absent = None
+        if (
+            self.direct
+            and self.plain
+            and self.batched
+            and settings.layers == 1
+            and settings.bias
+            and not settings.packed
+        ):
+            self.absent = (None,) * (FIELDS - 4 - len(weights))
+            self.described = (x.transpose() if settings.batch_first else x, hx, None, None, *weights, *self.absent)
         if self.tracer == "onnx":  # ours becomes one node, but only torch's is known to the exporters for packed input
-            self.native = bool(settings.packed_rows)
+            self.native = bool(settings.packed)
             if self.native and not self.plain:
                 raise onnx.inexpressible_when_packed(settings, self.controlled or self.drops_state)
         else:
@@ -64,12 +75,10 @@ class PublicCall(PreparedCall):
         training = self.switches.gradients and self.tracer not in ("export", "onnx") and autograd.needs_gradient(layer)
         batch_major = len(x.shape) == 3 and is_batch_major(x)
         fixed = (self.dtype, self.state_dtype, settings.form, settings.reverse, settings.reset_after)
-        return Options(*fixed, batch_major, self.switches.engine, training, settings.norm_eps)
+        return record(Options, (*fixed, batch_major, self.switches.engine, training, settings.norm_eps))
 
     def make_pass(self, runner: "Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
-        from ..launch.passes import Forward
-
-        forward = Forward(runner, layer, options)
+        forward = launch.passes.Forward(runner, layer, options)
         return autograd.Differentiable(forward, layer, self.switches) if options.training else forward
 
     def run_indirectly(self, layer: Layer) -> States:
@@ -91,6 +100,12 @@ class PublicCall(PreparedCall):
         return bool(self.tracer) and self.settings.form != "cell" and not declined
 
 
+class ControlledCall(PublicCall):
+    """Its `tensors` end with the `Controls`, which other calls save the time of looking through."""
+
+    controlled = True
+
+
 def is_batch_major(x: Any) -> bool:
     (steps, rows, _), (time, row, _) = x.shape, x.stride()
     return bool(time < row) and bool(steps != 1) and bool(rows != 1)
@@ -98,7 +113,7 @@ def is_batch_major(x: Any) -> bool:
 
 def for_packed(settings: CallSettings, packed: PackedSequence) -> CallSettings:
     rows, steps, unsorted = checks.check_packed(packed), len(packed.batch_sizes), packed.sorted_indices is not None
-    return settings._replace(batch_first=False, packed_rows=rows, packed_steps=steps, packed_unsorted=unsorted)
+    return settings._replace(batch_first=False, packed=Packing(rows, steps, unsorted))
 
 
 def run(
@@ -106,24 +121,28 @@ def run(
     input: Tensor,
     hx: Tensor | None,
     weights: Sequence[Tensor | None],
-    controls: Controls = NO_CONTROLS,
+    controls: Any = NO_CONTROLS,
     packed: PackedSequence | None = None,
 ) -> States:
-    """The output and h_n, in the caller's layout. If `packed` is given, `input` is its data."""
-    if controls.lengths is not None:
-        controls = controls._replace(lengths=checks.as_lengths(controls.lengths))
+    """The output and h_n, in the caller's layout.
+
+    `controls` are the fields of `Controls`. If `packed` is given, `input` is its data.
+    """
+    kind, tensors, call = PublicCall, (input, hx, *weights), None
+    for value in controls:
+        if value is not None:
+            controls = checks.as_controls(controls)
+            kind, tensors = ControlledCall, (*tensors, *controls)
+            break
     if packed is not None:
         settings = for_packed(settings, packed)
-    tensors, call = (input, hx, *controls, *weights), None
     switches = switches_while_compiling(input) if is_dynamo_compiling() else read_switches(input)
     if is_eager(tensors) and dry_run.note is None and not switches.transformed:
-        try:
-            descriptions = describe(tensors)
-        except RuntimeError:
-            pass  # a sparse or nested tensor, or one that has outlived its torch.func transform, has no plain memory
-        else:
-            call = prepare(PublicCall, settings, switches, descriptions)
-    call = call or PublicCall(settings, switches, tensors, eager=False)
+        try:  # noqa: SIM105
+            call = prepare(kind, settings, switches, tensors)
+        except NoPlainMemory:
+            pass
+    call = call or kind(settings, switches, tensors, eager=False)
 
     x = input
     if not call.batched:
@@ -234,7 +253,11 @@ def with_recurrent_dropout(call: PublicCall, x: Tensor, mask: Tensor | None) -> 
     """The state mask with one draw for all layers and directions. In 16 bits, rounding would bias its scale."""
     settings, keep = call.settings, 1 - call.settings.recurrent_dropout
     assert settings.sizes is not None
-    shape = (settings.layers * (1 + settings.bidirectional), settings.packed_rows or x.shape[1], settings.sizes[1])
+    shape = (
+        settings.layers * (1 + settings.bidirectional),
+        settings.packed.rows if settings.packed else x.shape[1],
+        settings.sizes[1],
+    )
     kept = random_mask(shape, keep, torch.promote_types(call.dtype, torch.float32), x.device).div_(keep or 1)
     return kept if mask is None else kept * mask
 

@@ -16,7 +16,7 @@ from ..core.errors import (
     TritonUnavailable,
 )
 from ..core.internals import on_gpu
-from ..core.layer import Layer, Options
+from ..core.layer import Layer, Options, record
 from ..core.state import state
 from ..launch import make_runner
 from ..plan import cudnn
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
+HX = Layer._fields.index("hx")
 PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
 # Our plans are modelled at 2 to 8 times cuDNN's speed. One that a shortage of SMs slows by more is not worth running.
 SLOWDOWN_WORTH_CUDNN = 4
@@ -61,15 +62,15 @@ def round_up(rows: int) -> int:
 
 
 def describe(layer: Layer, options: Options, switches: Switches) -> Problem:
-    matmul_tf32, tf32 = (
-        options.dtype == torch.float32 and switches.allows_tf32(form) for form in ("cell", options.form)
-    )
-    x, _, *others = [None if tensor is None else tensor.dtype for tensor in layer]
+    tf32 = options.dtype == torch.float32 and switches.allows_tf32(options.form)
+    matmul_tf32 = options.dtype == torch.float32 and switches.allows_tf32("cell")
+    dtypes = [None if tensor is None else tensor.dtype for tensor in layer]
+    dtypes[HX] = options.state_dtype  # the same kernel serves with and without hx
     variant = Variant(
         precision="tf32" if tf32 else PRECISIONS[options.dtype],
         inputs=layer.inputs,
         hidden=layer.hidden,
-        dtypes=(x, options.state_dtype, *others),  # the same kernel serves with and without hx
+        dtypes=tuple(dtypes),
         state_dtype=options.state_dtype,
         directions=layer.directions,
         reverse=options.reverse,
@@ -81,7 +82,7 @@ def describe(layer: Layer, options: Options, switches: Switches) -> Problem:
         groups=layer.groups,
     )
     steps, rows = layer.extent()
-    return Problem(variant, round_up(rows), next_power_of_2(steps))
+    return record(Problem, (variant, round_up(rows), next_power_of_2(steps)))
 
 
 def waits(chosen: Plan) -> bool:
@@ -180,12 +181,13 @@ def serve(
 
     During a graph capture nothing may wait for the GPU, so the check and the tuning are put off: it is not `settled`.
     """
-    subject, reasons = (device, problem.variant), list[str]()
+    reasons: list[str] = []
+    subject = device, problem.variant
     tries = state.passing_failures.pop(subject, 0) + 1
     if tries > PROMPT_RETRIES and tries != next_power_of_2(tries):
         state.passing_failures[subject] = tries
         raise NotNow("the kernels have failed to load several times in a row")
-    on_cuda = device.type == "cuda"
+    on_cuda = device.index is not None
     with on_gpu(device.index if on_cuda else -1):
         settled = not (on_cuda and torch.cuda.is_current_stream_capturing())
         tunes = tunes and on_cuda and not pinned

@@ -210,4 +210,4 @@ def fallback_reason(x: Any, w_hh: Any, switches: Switches, foreign: str = "") ->
 
 
 def is_empty(tensor: Any) -> bool:
-    return any(size == 0 for size in tensor.shape)
+    return 0 in tensor.shape

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .. import launch
 from ..core import checks
 from ..core.internals import forward_mode
 from ..core.layer import (
+    FIELDS,
     NORM_EPS,
     Gradients,
     Layer,
@@ -22,10 +24,10 @@ from ..core.layer import (
     empty_gradients,
     empty_results,
     from_arguments,
+    record,
     result_shapes,
     to_arguments,
 )
-from ..core.signature import describe
 from ..core.state import state
 from ..fallback import layers
 from .eligibility import Switches, autocast_dtype, fallback_reason, read_switches
@@ -71,8 +73,9 @@ def unflatten(arguments: Sequence[Any]) -> tuple[Layer, Options]:
 class OperatorCall(PreparedCall):
     """One layer. A recorded graph may be given any tensors, on any device, so they are checked here again."""
 
-    def __init__(self, layer: Layer, options: Options, switches: Switches, autocast: bool) -> None:
-        super().__init__(options, switches, layer)
+    def __init__(self, tensors: Sequence[Any], options: Options, switches: Switches, autocast: bool) -> None:
+        super().__init__(switches)
+        self.described, layer = tensors, record(Layer, tensors[:FIELDS])
         checks.check_layer(layer, options, autocast)
         self.options, self.identity = options, (layer.x.device, layer.inputs, layer.hidden)
         if options.training:  # the user's switches could change between the two passes, so neither follows them
@@ -92,9 +95,7 @@ class ForwardCall(OperatorCall):
         self.hands_over = switches.trusts_cudnn and not (self.options.training or self.options.engine or layer.offsets)
 
     def make_pass(self, runner: "Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
-        from ..launch.passes import Forward
-
-        return Forward(runner, layer, options)
+        return launch.passes.Forward(runner, layer, options)
 
     def results(self, layer: Layer) -> Results:
         results = self.run(0, layer) if self.on_kernels else None
@@ -109,13 +110,11 @@ class BackwardCall(OperatorCall):
     def __init__(self, settings: tuple[Options, Sequence[bool]], switches: Switches, tensors: Sequence[Any]) -> None:
         *fields, saved, d_output, d_h_n = tensors
         layer, options, self.wanted = Layer._make(fields), settings[0], Wanted(*settings[1])
-        super().__init__(layer, options, switches, autocast=True)
+        super().__init__(tensors, options, switches, autocast=True)
         checks.check_backward(layer, options, saved, d_output, d_h_n)
 
     def make_pass(self, runner: "Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
-        from ..launch.passes import Backward
-
-        return Backward(runner, layer, options, *others, self.wanted)  # type: ignore[call-arg,arg-type]
+        return launch.passes.Backward(runner, layer, options, *others, self.wanted)  # type: ignore[call-arg,arg-type]
 
     def gradients(self, layer: Layer, saved: Tensor, d_output: Tensor | None, d_h_n: Tensor | None) -> Gradients:
         gradients = self.run(0, layer, saved, d_output, d_h_n) if self.on_kernels else None
@@ -132,7 +131,7 @@ def forward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
             "a traced or exported tritongru layer has no forward-mode derivative; call the module"
         )
     layer, recorded = from_arguments(arguments)
-    call = prepare(ForwardCall, recorded, read_switches(layer.x), describe(layer))
+    call = prepare(ForwardCall, recorded, read_switches(layer.x), layer)
     return without_none(call.results(layer), layer.x)
 
 
@@ -151,13 +150,13 @@ def backward_kernel(
     if not options.training or (state.unsaved and (saved.device, layer.inputs, layer.hidden) in state.unsaved):
         wants_kernels = options.training or not fallback_reason(layer.x, layer.w_hh, switches)
         options = options._replace(training=True)
-        forward = prepare(ForwardCall, options, switches, describe(layer))
+        forward = prepare(ForwardCall, options, switches, layer)
         results = forward.run(0, layer) if wants_kernels and forward.on_kernels else None
         if results is None:
             gradients = layers.gradients(layer, options, d_output, d_h_n, Wanted(*wanted))
             return without_none(gradients[: len(wanted)], saved)
         saved = results[-1]
-    call = prepare(BackwardCall, (options, tuple(wanted)), switches, describe((*layer, saved, d_output, d_h_n)))
+    call = prepare(BackwardCall, (options, tuple(wanted)), switches, (*layer, saved, d_output, d_h_n))
     return without_none(call.gradients(layer, saved, d_output, d_h_n)[: len(wanted)], saved)
 
 

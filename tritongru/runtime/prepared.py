@@ -1,16 +1,16 @@
 """Calls that are checked and planned once, and then only launched. Host time decides rollouts and loops of cells.
 
 A call's *signature* is its settings, the process's `Switches` and a `TensorInfo` for each tensor. A `PreparedCall` is
-built from those and is given nothing else, so whatever changes its work also changes the key that it is found under.
+built from those and is given nothing else, so whatever changes its work is also compared when it is looked up.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..core.errors import CannotServe, KernelFailure
-from ..core.layer import Layer, Options, record
-from ..core.signature import describe, infos
-from ..core.state import MOST_PREPARED, state
+from ..core.layer import FIELDS, Layer, Options, record
+from ..core.signature import ALIGNMENT, describe, guard_for
+from ..core.state import state
 from . import dispatch
 from .eligibility import Switches
 
@@ -18,6 +18,13 @@ if TYPE_CHECKING:
     from ..launch.runner import Runner
 
 Call = TypeVar("Call", bound="PreparedCall")
+
+# A prepared call is a few kilobytes. These limits keep a model whose tensors never repeat from filling the memory.
+MOST_KEYS, MOST_CALLS_A_KEY = 1024, 8
+
+
+class NoPlainMemory(RuntimeError):
+    """A tensor cannot be described: it is sparse, nested or batched, or it is no tensor at all."""
 
 
 def no_kernels(*tensors: Any) -> None:
@@ -27,8 +34,13 @@ def no_kernels(*tensors: Any) -> None:
 class PreparedCall:
     """A subclass checks the call's arguments in `__init__`, and says which pass runs each of its layers."""
 
-    def __init__(self, settings: Any, switches: Switches, tensors: Sequence[Any]) -> None:
+    # `prepare` sets these: the signature's `TensorInfo`s and, once the call is repeated, a quick test for them.
+    tensors: list[Any]
+    guard: Callable[..., bool] | None = None
+
+    def __init__(self, switches: Switches) -> None:
         self.switches = switches
+        self.described: Sequence[Any] = ()  # what `run` will get, if the signature shows it as it is
         self.hands_over = self.handed_over = False  # whether cuDNN may serve where it is faster, and whether it does
         self.passes: dict[int, Callable[..., Any]] = {}  # by layer, each with its sizes, strides, grids and kernels
 
@@ -43,13 +55,14 @@ class PreparedCall:
         prepared = self.passes.get(index)
         if prepared is not None:
             try:
-                return prepared(layer, *others)
+                return prepared(layer, *others) if others else prepared(layer)  # Python calls faster without a star
             except KernelFailure:
                 pass  # `dispatch.serve` meets the failure again, and finds a way around it
         return self.prepare_and_run(index, layer, others)
 
     def prepare_and_run(self, index: int, layer: Layer, others: Sequence[Any]) -> Any:
-        layer_info, other_infos = record(Layer, infos(describe(layer))), others and infos(describe(others))
+        described = self.described or describe((*layer, *others))
+        layer_info, other_infos = record(Layer, described[:FIELDS]), described[FIELDS:]
         options = self.options_for(layer_info)
 
         def attempt(runner: "Runner", settled: bool) -> Any:
@@ -73,12 +86,39 @@ class PreparedCall:
             return None
 
 
-def prepare(kind: type[Call], settings: Hashable, switches: Switches, descriptions: list[Any]) -> Call:
-    """The call of this kind for tensors that `describe` has given these descriptions."""
-    signature, cache = (kind, settings, switches, *descriptions), state.prepared
-    call = cache.get(signature)
-    if call is None:
-        if len(cache) >= MOST_PREPARED:
-            cache.clear()
-        call = cache[signature] = kind(settings, switches, infos(descriptions))
-    return call  # type: ignore[no-any-return]
+def prepare(
+    kind: Callable[[Any, Switches, Sequence[Any]], Call], settings: Hashable, switches: Switches, tensors: Sequence[Any]
+) -> Call:
+    """The call of this kind for these tensors, or `NoPlainMemory`.
+
+    Describing the tensors would take a third of a short call. So the key holds only the first one's shape, and what
+    no guard sees. The guards of the few calls under that key then compare the rest.
+    """
+    cache, present = state.prepared, []
+    try:
+        parts = [kind, settings, switches, tensors[0].shape]
+        for tensor in tensors:
+            if tensor is None:
+                parts.append(None)
+            elif tensor.is_nested:
+                raise RuntimeError("a nested tensor has no strides")
+            else:
+                parts.append((tensor.data_ptr() or 1) % ALIGNMENT)
+                present.append(tensor)
+        calls: tuple[Call, ...] = cache.get(key := tuple(parts), ())
+        for call in calls:
+            if call.guard is not None and call.guard(*present):
+                return call
+        described = describe(tensors)
+    except (RuntimeError, AttributeError) as error:
+        raise NoPlainMemory(str(error)) from error
+    for call in calls:
+        if call.tensors == described:  # it has no guard yet, or one that was made under other modes
+            call.guard = guard_for(present)
+            return call
+    call = kind(settings, switches, described)
+    call.tensors = described
+    if len(cache) >= MOST_KEYS:
+        cache.clear()
+    cache[key] = (call, *calls[: MOST_CALLS_A_KEY - 1])
+    return call

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from ..core.internals import only_vmap_and_grad, transformed
-from ..core.layer import DIFFERENTIABLE, Layer, Options, Wanted
+from ..core.layer import DIFFERENTIABLE, FIELDS, Layer, Options, Wanted
 from ..fallback import reference
 from .autograd import by_operator, needs_gradient, only
 from .ops import call_operator
 
-FIELDS = len(Layer._fields)
 RESULTS = ("output", "h_n")
 # Where each tensor has its rows. A field that is not listed is a weight, or `offsets`.
 ROW_AXES = dict.fromkeys(("x", "hx", "decay", "scale", "restored", "mask", *RESULTS), -2)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.features import CONTROLS
 from ..core.layer import DIFFERENTIABLE, Layer, Options, Wanted, pack_indices
-from ..core.signature import describe, infos
+from ..core.signature import describe
 from ..fallback import layers
 from ..plan.problem import Problem
 
@@ -83,14 +83,14 @@ def sample_calls(
     """Forward and, in training, a backward pass for every gradient. Forward has then run once, for its saved values."""
     from ..launch.passes import Backward, Forward
 
-    info = Layer._make(infos(describe(layer)))
+    info = Layer._make(describe(layer))
     forward = functools.partial(Forward(runner, info, options, chunk), layer)
     if not options.training:
         return [forward]
     _, _, saved = forward()
     assert saved is not None
     wanted = Wanted.of([tensor is not None for tensor in layer])
-    saved_info, d_output_info, d_h_n_info = infos(describe((saved, d_output, d_h_n)))
+    saved_info, d_output_info, d_h_n_info = describe((saved, d_output, d_h_n))
     backward = Backward(runner, info, options, saved_info, d_output_info, d_h_n_info, wanted, chunk)
     return [forward, functools.partial(backward, layer, saved, d_output, d_h_n)]
 
