@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 
 import tritongru
+from tritongru.core.layer import ARGUMENTS
 
 from ..support import DEVICE
 from .support import (
@@ -148,11 +149,12 @@ def test_compiled_code_follows_the_pin_and_the_gradient_mode(launches):
     with tritongru.use_engine("torch"):
         assert_close(call(x), expected)
     assert launches.passes == [FORWARD, ("streamed", "forward")]
-    assert [[node.args[-2] for node in our_nodes(g.graph)] for g in counter.graphs] == [[True], [False], []]
+    training = ARGUMENTS.index("training")
+    assert [[node.args[training] for node in our_nodes(g.graph)] for g in counter.graphs] == [[True], [False], []]
 
 
 def test_compiled_dropout_and_zoneout_follow_the_random_state(allow_rnn, launches):
-    module, x, results = make(num_layers=2, dropout=0.5, zoneout=0.5), sequence(2), []
+    module, x, results = make(num_layers=2, dropout=0.5, zoneout=0.5, recurrent_dropout=0.5), sequence(2), []
     for call in (compiled(module, "eager")[0], module):
         torch.manual_seed(1)
         results.append(outcome(module, x, call=call))

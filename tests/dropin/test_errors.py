@@ -186,6 +186,15 @@ def test_a_bad_control_is_named(name, value, error, expected, actual):
         assert_raises(error, [name, expected, actual], call, sequence(), **{name: value()})
 
 
+def test_a_bad_state_mask_or_gain_is_named():
+    module, x = make(layer_norm="separate"), sequence()
+    assert_raises(RuntimeError, ["state_mask", "(1, 2, 4)", "got (2, 4)"], module, x, state_mask=randn(B, H))
+    assert_raises(RuntimeError, ["state_mask", "float32", "bool"], module, x, state_mask=randn(1, B, H) > 0)
+    assert_raises(ValueError, ["norm_eps", "1e+39"], make, norm_eps=1e39)
+    module.gain_hh_l0 = torch.nn.Parameter(randn(4))
+    assert_raises(RuntimeError, ["gain_hh", "(12,)", "(4,)"], module, x)
+
+
 @pytest.mark.parametrize("name", ["lengths", "resets", "update_scale", "state_decay"])
 def test_a_control_does_not_combine_with_packed_input(name):
     x = pack_padded_sequence(sequence(), [3, 2])

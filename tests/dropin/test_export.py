@@ -181,6 +181,7 @@ def operands(module, *args, **kwargs):
 OPERANDS = {
     "controls": lambda: operands(make(batch_first=True), sequence(2, 2), state(), **all_controls(2, 2)),
     "reset_state": lambda: operands(make(), sequence(2), resets=all_controls(2)["resets"], reset_state=state()),
+    "norm": lambda: operands(make(layer_norm="joint", bidirectional=True), sequence(2), state_mask=state(2)),
     "cell": lambda: operands(make("GRUCell", bias=False), randn(B, INPUTS)),
     "packed": lambda: operands(make(bidirectional=True), pack_padded_sequence(sequence(2), [2, 1])),
     "autocast": lambda: torch.autocast(DEVICE, torch.bfloat16)(operands)(make(), sequence(2), state()),
@@ -192,6 +193,7 @@ OPERANDS = {
     [
         "controls",
         "reset_state",
+        "norm",
         "cell",
         *(pytest.param(case, marks=pytest.mark.slow) for case in ("packed", "autocast")),
     ],

@@ -46,6 +46,7 @@ class Model:
             "state_decay": (T, B, hidden),
             "update_scale": (T, B, 1),
             "reset_state": (2, B, hidden),
+            "state_mask": (2, B, hidden),
         }
         values = {name: randn(*shape, MEMBERS) / 2 for name, shape in shapes.items()}
         others = {"resets": randn(T, B, MEMBERS) > 0, "lengths": torch.tensor([[2, 1, 0], [1, 2, 2]])}
@@ -93,6 +94,22 @@ def test_each_members_own_gradients(batch, groups, launches):
     assert_close(vmap(gradients, model.dims)(*model.arguments), looped(gradients, model.dims)(*model.arguments))
     expected = [1] * MEMBERS if batch == "all but weights" else [groups * MEMBERS]
     assert [spec.groups for spec in launches if spec.backward] == expected
+
+
+@pytest.mark.parametrize(("norm", "batched"), [("separate", "gain_hh"), ("joint", "state_mask")])
+def test_each_members_gradients_through_a_norm(norm, batched, launches):
+    model = Model((batched,), layer_norm=norm)
+    gradients = grad(lambda *arguments: loss(model(*arguments)))
+    found = [mapping(gradients, model.dims)(*model.arguments) for mapping in (vmap, looped)]
+    assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert [spec.groups for spec in launches if spec.backward] == [MEMBERS]
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_recurrent_dropout_follows_vmaps_randomness(randomness, launches):
+    module = tritongru.GRU(3, 16, recurrent_dropout=0.5, device=DEVICE)
+    first, second = vmap(lambda x: module(x)[0], randomness=randomness)(randn(T, B, 3).expand(2, T, B, 3))
+    assert torch.allclose(first, second) == (randomness == "same") and len(launches) == 1
 
 
 @pytest.mark.parametrize("batch", ["inputs", "weights"])

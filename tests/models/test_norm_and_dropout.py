@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import tritongru
+from tritongru.runtime.eligibility import dry_run
 
 from ..dropin.support import (
     BACKWARD,
@@ -223,6 +224,14 @@ def test_recurrent_dropout_is_one_scaled_mask_for_each_row_layer_and_direction(r
     before = torch.get_rng_state()
     assert_close(module.eval()(x, hx), from_oracle(module, x, hx))
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(("dropout", "values"), [(0.3, [0, 1 / 0.7]), (1.0, [0])])
+def test_recurrent_dropouts_scale_is_not_rounded_to_16_bits(dropout, values):
+    module, masks = tritongru.GRU(1, 64, recurrent_dropout=dropout, dtype=torch.bfloat16), []
+    with dry_run.noting(lambda layer, options, call: masks.append(layer.mask)):
+        module(torch.ones(1, 1, dtype=torch.bfloat16))
+    assert_close(masks[0].unique(), torch.tensor(values, dtype=torch.float32))
 
 
 def test_a_packed_batch_takes_its_mask_in_the_caller_s_order(reference_loop):

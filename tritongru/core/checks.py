@@ -3,7 +3,6 @@
 A check that needs no values takes a `TensorInfo` as well as a tensor.
 """
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +20,7 @@ AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 OWNERS = {"stack": "GRU", "single": "gru", "cell": "GRUCell"}
-SMALLEST_EPS = 1e-30  # the statistics are in fp32, where a much smaller one would count as zero
+SMALLEST_EPS, LARGEST_EPS = 1e-30, 1e30  # the statistics are in fp32, which holds little more
 
 
 def is_number(value: object) -> bool:
@@ -45,8 +44,8 @@ def check_settings(
             raise ValueError(f"{name} should be a number in range [0, 1], got {probability!r}")
     if layer_norm not in tuple(GAINS):
         raise ValueError(f'layer_norm must be None, "separate" or "joint", got {layer_norm!r}')
-    if not (is_number(norm_eps) and SMALLEST_EPS <= norm_eps < math.inf):
-        raise ValueError(f"norm_eps should be a finite number of at least {SMALLEST_EPS}, got {norm_eps!r}")
+    if not (is_number(norm_eps) and SMALLEST_EPS <= norm_eps <= LARGEST_EPS):
+        raise ValueError(f"norm_eps should be a number in range [{SMALLEST_EPS}, {LARGEST_EPS}], got {norm_eps!r}")
     if layer_norm and not reset_after:
         raise ValueError(
             "layer_norm cannot be combined with reset_after=False: the norm spans all three gates, "
