@@ -4,7 +4,9 @@
       resident, sharded       how each of the two hands a step's result to the next product
       cluster                 `sharded`'s way within a thread-block cluster
       fragments, scaling      their weights in tensor-core fragments, and fp32 as two fp16 terms
-    streamed                  the `streamed` engine's time loop, and the one-step kernels
+    streamed                  the `streamed` engine's time loop
+      one_step                its kernels for a call of one step
+      strips                  how they take a large tile's gates a part at a time
       streamed_norm           what it keeps while LayerNorm's sums travel
     products                  the input projection and the weight gradients
       scaled_copies           their large fp32 operands as one fp16 term

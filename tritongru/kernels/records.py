@@ -43,6 +43,7 @@ class Spec:
     split: bool
     cluster: int
     mailbox_bytes: int  # shared memory that a cluster's program needs beyond what Triton allocates
+    strips: bool = False  # streamed: the gates take a tile one strip at a time
 
 
 class Strided(NamedTuple):

@@ -1,12 +1,14 @@
 """The kernels that carry out a plan. They serve every T and B, and each is compiled at its first launch."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from ..kernels import norm, products, scaled_copies
+from ..kernels.one_step import streamed_step, streamed_step_backward, streamed_step_gates
 from ..kernels.persistent import cluster_gru, resident_gru, sharded_gru
 from ..kernels.records import Spec
-from ..kernels.streamed import pack_weights, streamed_gru, streamed_step, streamed_step_backward
+from ..kernels.streamed import pack_weights, streamed_gru
 from ..plan.devices import DeviceProperties
 from ..plan.problem import Plan, Tiling, Variant
 from ..plan.tilings import cdiv, next_power_of_2, projects_input, safe_warps
@@ -107,6 +109,12 @@ class Runner:
         """A tile has whole rows, and 32 elements for each thread if they allow."""
         columns = next_power_of_2(width)
         return self.copying(scaled_copies.scale_rows, max(1, 8192 // columns), columns)
+
+    @functools.cached_property
+    def gate_gradients(self) -> Kernel:
+        """The first of a large one-step call's two backward launches. A thread takes one vector."""
+        spec = make_spec(self.variant, "streamed", Tiling(16, 64, 16, 4), True, self.properties.arch)
+        return Kernel(streamed_step_gates, spec)
 
     def rounding(self, backward: bool) -> Kernel | None:
         """The launch that rounds W_ih once, for a TF32 product that would otherwise round each tile many times."""

@@ -4,7 +4,7 @@ from ..core.slots import slots_for
 from ..kernels.records import Spec
 from ..plan.clusters import mailbox_bytes
 from ..plan.problem import Tiling, Variant
-from ..plan.tilings import is_fp16x1, operand_count, operand_format, padded_hidden
+from ..plan.tilings import has_strips, is_fp16x1, operand_count, operand_format, padded_hidden
 
 
 def make_spec(variant: Variant, engine: str, tiling: Tiling, backward: bool, arch: int, inputs: int = 0) -> Spec:
@@ -32,5 +32,6 @@ def make_spec(variant: Variant, engine: str, tiling: Tiling, backward: bool, arc
         arch=arch,
         engine=engine,
         mailbox_bytes=mailbox_bytes(variant, tiling, backward),
+        strips=engine == "streamed" and has_strips(variant, tiling, arch),
         **tiling._asdict(),
     )

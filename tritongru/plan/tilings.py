@@ -173,6 +173,11 @@ def safe_warps(warps: int, device: DeviceProperties) -> int:
     return {4: 2, 8: 16}[warps] if device.arch // 10 in (10, 11) else warps
 
 
+def has_strips(variant: Variant, tiling: Tiling, arch: int) -> bool:
+    """Whether `streamed` computes the gates of such a tile in strips, which `kernels.strips` describes."""
+    return arch == 90 and tiling.block_b == 16 * tiling.warps and tiling.block_h >= 32 and not variant.norm
+
+
 def hopper_shapes(problem: Problem, backward: bool) -> list[tuple[int, int, int]]:
     """Tiles of `streamed` that fit the registers only with `wgmma` and where rows are whole vectors."""
     variant = problem.variant
