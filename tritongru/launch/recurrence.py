@@ -1,14 +1,17 @@
 """The host side of one pass over the sequence: an engine's grid, scratch memory and launches."""
 
+from typing import Any
+
 import torch
 
 from ..core.layer import record
-from ..kernels.records import Batch, Buffers, Scratch, Weights
+from ..kernels.records import Batch, Buffers, Scratch, Spec, Weights
 from ..kernels.sharded import stage_size
 from ..kernels.streamed import packs_weights
 from ..kernels.streamed_norm import row_size
 from ..plan.clusters import cluster_count
 from ..plan.tilings import cdiv, grid
+from .kernel import Kernel
 from .runner import Runner
 
 # A sharded launch covers as many steps as fit in this much exchange buffer: under the 40 to 50 MB of L2 in an A100
@@ -17,22 +20,43 @@ EXCHANGE_BYTES = 24 * 2**20
 MINIMUM_CHUNK = 32
 
 
+def all_tiles(spec: Spec, rows: int) -> tuple[int, int, int]:
+    """The grid that gives each tile of rows and units a program."""
+    return cdiv(rows, spec.block_b), cdiv(spec.hidden, spec.block_h), spec.directions * spec.groups
+
+
+class AfterGates:
+    """The backward pass of a large one-step call, whose gates and product each fill the GPU with tiles of their own."""
+
+    def __init__(self, gates: Kernel, product: Kernel, rows: int) -> None:
+        self.gates, self.product, self.spec, self.grid = gates, product, product.spec, all_tiles(gates.spec, rows)
+
+    def launch(self, grid: tuple[int, int, int], *arguments: Any) -> None:
+        self.gates.launch(self.grid, *arguments)
+        self.product.launch(grid, *arguments, None)
+
+
 class Recurrence:
     def __init__(self, runner: Runner, backward: bool, steps: int, rows: int, chunk: int | None = None) -> None:
         """`chunk` limits the steps of a sharded launch, so that a short check covers their hand-over too."""
         variant, plan = runner.variant, runner.plan
-        self.kernel = runner.backward if backward else runner.forward
+        self.kernel: Kernel | AfterGates = runner.backward if backward else runner.forward
         self.spec, self.engine, self.dtype = self.kernel.spec, plan.engine, variant.dtype
         tiling = plan.backward if backward and plan.backward else plan.forward
         row_tiles = cdiv(rows, tiling.block_b)
-        if plan.one_step and not backward:
-            self.grid, self.needs_scratch = (row_tiles, cdiv(variant.hidden, tiling.block_h), variant.scans), False
+        if plan.one_step and (not backward or self.spec.strips):
+            self.grid, self.needs_scratch = all_tiles(self.spec, rows), False
+            if backward:
+                self.kernel = AfterGates(runner.gate_gradients, self.kernel, rows)
             return
         if tiling.cluster:
             self.grid = (cluster_count(variant, rows, tiling, runner.properties), 1, variant.scans)
             self.needs_scratch = False
             return
         self.grid = grid(plan.engine, variant, rows, tiling, runner.properties)
+        if plan.engine == "streamed":  # a program's row tiles share its scratch memory. A check gives it at least two.
+            row_tiles = min(self.grid[0], cdiv(row_tiles, 2)) if chunk and tiling.multi_tile else self.grid[0]
+            self.grid = (row_tiles, *self.grid[1:])
         self.needs_scratch = plan.engine != "resident"
         if self.needs_scratch:
             self.carry_size = variant.scans * rows * variant.hidden

@@ -70,7 +70,7 @@ class Tiling(NamedTuple):
     k_warps: int = 1  # sharded: warps that divide the product's inputs between them
     smem_tiles: int = 0  # weight tiles that sit in shared memory and not in registers
     prefetch_depth: int = 8  # steps for resident and sharded, pipeline stages for streamed
-    multi_tile: bool = False  # sharded: a program visits several row tiles at each step
+    multi_tile: bool = False  # a program has several row tiles: sharded visits all at each step, streamed in turn
     split: bool = False  # streamed: several programs divide a row tile's units
     cluster: int = 0  # sharded: the programs of a thread-block cluster that exchange among themselves, or 0 for L2
 

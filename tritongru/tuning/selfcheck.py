@@ -48,7 +48,7 @@ def extent(runner: "Runner", problem: Problem) -> tuple[int, int]:
     tilings = [tiling for tiling in (plan.forward, plan.backward) if tiling]
     rows = 2 * max(tiling.block_b for tiling in tilings)
     for tiling in tilings:
-        if tiling.multi_tile:  # more tiles than run at once
+        if tiling.multi_tile and plan.engine == "sharded":  # more tiles than run at once
             _, sharers, directions = grid(plan.engine, variant, problem.batch, tiling, properties)
             rows = max(rows, tiling.block_b * (properties.sms // (sharers * directions)))
         if tiling.cluster:  # a second wave, so that the clusters are full
