@@ -80,8 +80,8 @@ def test_a_choice_adapts_to_each_batch_of_its_bucket(engine, field):
                 choices.adopt({choices.key_for(tuned, H100): Plan(engine, tiling)})
                 adapted = choices.stored_plan(real, H100).forward
                 assert adapted in ranked_tilings(engine, real, False, H100)
-                assert adapted._replace(**{field: getattr(tiling, field)}) == tiling
-                changed += adapted != tiling
+                assert adapted._replace(multi_tile=tiling.multi_tile, split=tiling.split) == tiling
+                changed += getattr(adapted, field) != getattr(tiling, field)
     assert changed
 
 

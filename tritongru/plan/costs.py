@@ -5,16 +5,18 @@ The constants are hardware limits, or are fitted to the cycle model in benchmark
 
 from .clusters import cluster_count
 from .devices import DeviceProperties
-from .problem import Plan, Problem, Tiling
+from .problem import Plan, Problem, Tiling, Variant
 from .tilings import (
     cdiv,
     grid,
+    has_strips,
     is_fp16x1,
     is_one_step,
     operand_bytes,
     operand_count,
     operand_format,
     padded_hidden,
+    tiles_per_program,
     weight_tiles,
 )
 
@@ -37,12 +39,47 @@ DRAM_BYTES_PER_CYCLE = 1400  # 2.8 TB/s
 STREAMED_TWO_TERMS = 2.3  # the cost of a tile that `tl.dot` takes as two TF32 terms, over one: from the cycle model
 STREAMED_OVERHEAD = 1.65  # the same model's steps over these terms, which leave out layout conversions: 1.1 to 2.1
 RESIDENT_LOADING = 3  # the same model's time to bring a program's weights into registers, over that of reading them
+STRIP_CYCLES = (0.75, 0.9)  # for the gates of one element of a tile in strips, in inference and training: the same
+PIPELINE_STAGE = 560  # the least time of a product's iteration, with three stages: the same
+L2_BYTES = 25 * 2**20  # in each partition of an H100's L2: one of its constants
 LAUNCH = 8000  # one more launch or fill: an estimate, 4.5 us
+
+
+def strips_product(variant: Variant, tiling: Tiling, backward: bool, programs: int, sharers: int) -> float:
+    """Cycles of a step's products for one tile in strips, while this many programs run and so many share their rows."""
+    iterations, count = cdiv(variant.hidden, tiling.block_k), operand_count(variant, backward)
+    row = iterations * tiling.block_k * variant.itemsize
+    operands, weights = count * tiling.block_b * row, 3 * tiling.block_h * row
+    reading = (operands + weights) / min(SM_BYTES_PER_CYCLE, GPU_BYTES_PER_CYCLE / programs)
+    in_flight = operands * programs / sharers  # if L2 cannot hold two steps' worth, each tile rereads them from DRAM
+    rereading = in_flight / DRAM_BYTES_PER_CYCLE * (2 * in_flight > L2_BYTES)
+    return STEP + 3 * L2_LATENCY + max(reading, rereading, PIPELINE_STAGE * iterations * count)
+
+
+def strips_cost(problem: Problem, tiling: Tiling, backward: bool, device: DeviceProperties) -> float:
+    """Cycles of `streamed`'s time loop, or of its backward pass for one step, where the tiles have strips."""
+    variant, elements = problem.variant, tiling.block_b * tiling.block_h
+    row_tiles, slices = cdiv(problem.batch, tiling.block_b), cdiv(variant.hidden, tiling.block_h)
+    if is_one_step(problem):
+        programs, slots = row_tiles * slices * variant.scans, 11  # that the gates' launch reads and writes
+        gates = slots * variant.scans * problem.batch * variant.hidden * variant.itemsize / DRAM_BYTES_PER_CYCLE
+        tile = strips_product(variant, tiling, True, min(programs, device.sms), slices) + STRIP_CYCLES[0] / 2 * elements
+        return 3 * LAUNCH + gates + cdiv(programs, device.sms) * tile
+    at_once, sharers, directions = grid("streamed", variant, problem.batch, tiling, device)
+    programs, phases = at_once * sharers * directions, 1 if variant.reset_after else 2
+    tile = strips_product(variant, tiling, backward, min(programs, device.sms), sharers)
+    tile += STRIP_CYCLES[variant.training] * elements
+    step = tiles_per_program(variant, problem.batch, tiling, device) * tile
+    step += cdiv(row_tiles, at_once) * phases * GRID_BARRIER * tiling.split
+    # The weights are packed first. Backward has a dead step, which lacks only a product.
+    return (3 + tiling.split) * LAUNCH + (problem.steps + backward / 3) * step * cdiv(programs, device.sms)
 
 
 def cost(engine: str, problem: Problem, tiling: Tiling, backward: bool, device: DeviceProperties) -> float:
     """Cycles of one pass: its launches, and its steps at the pace of the busiest SM."""
     variant = problem.variant
+    if engine == "streamed" and has_strips(variant, tiling, device.arch) and (backward or not is_one_step(problem)):
+        return strips_cost(problem, tiling, backward, device)
     groups, shards, directions = grid(engine, variant, problem.batch, tiling, device)
     padded, phases = padded_hidden(engine, variant.hidden, tiling), 1 if variant.reset_after and not variant.norm else 2
     inner = padded
@@ -91,8 +128,8 @@ def cost(engine: str, problem: Problem, tiling: Tiling, backward: bool, device: 
         sending = operands / tiling.block_b * cdiv(problem.batch, clusters) / CLUSTER_BYTES_PER_CYCLE
         wave = count * size / SM_BYTES_PER_CYCLE + (problem.steps + backward) * (phases * CLUSTER_STEP + sending + tile)
         return launches * LAUNCH + cdiv(clusters * variant.scans, device.clusters_at_once(tiling.cluster)) * wave
-    tiles_per_program = cdiv(cdiv(problem.batch, tiling.block_b), groups)
-    step = SHARDED_STEP + tiles_per_program * (tile + (phases - 1) * SHARDED_STEP)
+    rounds = cdiv(cdiv(problem.batch, tiling.block_b), groups)
+    step = SHARDED_STEP + rounds * (tile + (phases - 1) * SHARDED_STEP)
     # The exchange buffer is filled before each launch, which at a large batch takes as long as several steps' waits.
     step += operands * cdiv(problem.batch, tiling.block_b) * directions / DRAM_BYTES_PER_CYCLE
     one_pass = LAUNCH + count * size * (1 + scaled) / bandwidth + (problem.steps + backward) * step

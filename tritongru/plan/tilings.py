@@ -66,11 +66,21 @@ def grid(engine: str, variant: Variant, batch: int, tiling: Tiling, device: Devi
     slices = padded_hidden(engine, variant.hidden, tiling) // tiling.block_h
     if engine == "sharded":
         directions = max(d for d in range(1, max(1, device.sms // slices) + 1) if directions % d == 0)
-        tiles_per_program = cdiv(tiles, device.sms // (slices * directions)) if tiling.multi_tile else 1
-        return cdiv(tiles, tiles_per_program), slices, directions
+        rounds = cdiv(tiles, device.sms // (slices * directions)) if tiling.multi_tile else 1
+        return cdiv(tiles, rounds), slices, directions
     if tiling.split:
-        return tiles, cdiv(slices, cdiv(slices, max(1, device.sms // (tiles * directions)))), directions
+        room = max(1, device.sms // (directions * (1 if tiling.multi_tile else tiles)))
+        sharers = cdiv(slices, cdiv(slices, room))
+        rounds = cdiv(tiles, max(1, device.sms // (sharers * directions))) if tiling.multi_tile else 1
+        return cdiv(tiles, rounds), sharers, directions
     return tiles, 1, directions
+
+
+def tiles_per_program(variant: Variant, batch: int, tiling: Tiling, device: DeviceProperties) -> int:
+    """For each step of `streamed`'s time loop."""
+    at_once, sharers, _ = grid("streamed", variant, batch, tiling, device)
+    slices = padded_hidden("streamed", variant.hidden, tiling) // tiling.block_h
+    return cdiv(cdiv(batch, tiling.block_b), at_once) * cdiv(slices, sharers)
 
 
 def weight_tiles(engine: str, variant: Variant, tiling: Tiling, backward: bool) -> tuple[int, int]:
@@ -179,25 +189,31 @@ def has_strips(variant: Variant, tiling: Tiling, arch: int) -> bool:
 
 
 def hopper_shapes(problem: Problem, backward: bool) -> list[tuple[int, int, int]]:
-    """Tiles of `streamed` that fit the registers only with `wgmma` and where rows are whole vectors."""
+    """Tiles of `streamed` that fit the registers only with `wgmma`. Most have strips."""
     variant = problem.variant
-    two_terms, one_step = operand_format("streamed", variant, backward) == "tf32x2", is_one_step(problem)
-    if variant.hidden % 8 or (two_terms and not one_step):
-        return []
-    if two_terms or not one_step:
-        # Where each SM gets two programs, one multiplies while the other computes its gates.
-        return [(64, 32, 4)] if problem.batch > 16384 and not backward else []
+    two_terms = operand_format("streamed", variant, backward) == "tf32x2"
+    # Backward has one sum for each unit, and forward three. The widest tile leaves room only for the plainest gates.
+    widest = (
+        variant.itemsize == 2 and variant.hidden % 8 == 0 and not variant.stored("decay", "scale", "restored", "mask")
+    )
+    wide = [(128, 256, 8)] * widest + [(128, 128, 8)] if backward else []
+    if not is_one_step(problem):
+        return [] if two_terms or variant.norm else [*wide, (128, 64, 8), (64, 64, 4)]
+    # Where each SM gets several programs, one multiplies while another computes its gates.
+    narrow = [(64, 16 if variant.hidden <= 16 else 32, 4)] * (problem.batch > 16384 or variant.hidden % 8 > 0)
     controlled = variant.stored("lengths", "resets", "scale", "mask")
-    if controlled or {*variant.stored("x", "hx", "w_ih", "w_hh")} != {variant.dtype}:
-        return []
+    if two_terms or controlled or {*variant.stored("x", "hx", "w_ih", "w_hh")} != {variant.dtype}:
+        return [] if backward else narrow
+    # Only whole 32-bit words go from memory straight to the tensor cores.
+    in_words = variant.itemsize == 4 or variant.hidden % 2 == 0 == (0 if backward else variant.inputs % 2)
     if backward:
-        return [(64, 128, 8) if variant.itemsize == 2 else (64, 64, 8)]
-    fits = variant.inputs * variant.itemsize % 16 == 0 and (variant.itemsize == 2 or not variant.training)
-    return [(128, 64, 8)] if fits else []
+        single = [(64, 128, 8) if variant.itemsize == 2 else (64, 64, 8)] * (variant.hidden % 8 == 0)
+        return single + wide * (in_words and variant.itemsize == 2) + narrow * (variant.hidden <= 16)
+    return [(128, 64, 8)] * in_words + narrow
 
 
 def streamed_tilings(problem: Problem, backward: bool, device: DeviceProperties) -> Iterator[Tiling]:
-    variant = problem.variant
+    variant, one_step = problem.variant, is_one_step(problem)
     shapes = [(16, 16, 4), (16, 32, 4)]
     if variant.precision not in WITHOUT_TENSOR_CORES:
         # The largest tiles spill in 32 bits, and where rows are not whole 16-byte vectors.
@@ -207,19 +223,21 @@ def streamed_tilings(problem: Problem, backward: bool, device: DeviceProperties)
         if device.arch == 90:  # they come first, and so win a tie in cost
             shapes = hopper_shapes(problem, backward) + shapes
     block_k = 16 if variant.precision in WITHOUT_TENSOR_CORES else 128 // variant.itemsize
-    widest = max(variant.hidden, variant.inputs) if is_one_step(problem) else variant.hidden
-    block_k = min(block_k, max(16, next_power_of_2(widest)))
+    block_k = min(block_k, max(16, next_power_of_2(max(variant.hidden, variant.inputs * one_step))))
     itemsize = max(dtype.itemsize for dtype in variant.stored("x", "hx", "w_ih", "w_hh"))
     for block_b, block_h, warps in shapes:
-        # A pipeline stage holds a tile of the operand and three of the weights, which autocast leaves in fp32.
-        stage = (block_b + 3 * block_h) * block_k * itemsize
-        stages = 3 if 3 * stage <= device.shared_memory else 2
-        tiling = Tiling(block_b, block_h, block_k, safe_warps(warps, device), prefetch_depth=stages)
+        tiling = Tiling(block_b, block_h, block_k, safe_warps(warps, device))
+        strips = has_strips(variant, tiling, device.arch)
+        # A pipeline stage holds a tile of the operand and up to three of the weights, which autocast leaves in fp32.
+        stage = (block_b + (1 if backward and strips else 3) * block_h) * block_k
+        stage *= variant.itemsize if strips and not one_step else itemsize
+        tiling = tiling._replace(prefetch_depth=3 if 3 * stage <= device.shared_memory else 2)
         yield tiling
-        if not (is_one_step(problem) and not backward):
-            split = tiling._replace(split=True)
-            if grid("streamed", variant, problem.batch, split, device)[1] > 1:
-                yield split
+        if one_step and (strips or not backward):  # every tile has a program of its own
+            continue
+        splits = [tiling._replace(split=True, multi_tile=multi_tile) for multi_tile in (False, True)[: 1 + strips]]
+        if splits := [split for split in splits if grid("streamed", variant, problem.batch, split, device)[1] > 1]:
+            yield min(splits, key=lambda split: tiles_per_program(variant, problem.batch, split, device))
 
 
 def projects_input(engine: str, variant: Variant, tiling: Tiling) -> bool:
