@@ -11,7 +11,7 @@ from ..plan.problem import Plan, Variant
 
 if TYPE_CHECKING:
     from . import passes as passes
-    from .runner import Runner
+    from .runner import Runner as Runner
 
 
 def make_runner(variant: Variant, plan: Plan, properties: DeviceProperties) -> "Runner":

@@ -6,12 +6,13 @@ Eager calls skip the dispatcher, whose cost would rule a short call, through an 
 from collections.abc import Callable, Sequence
 from itertools import compress, zip_longest
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
+from .. import launch
 from ..core.internals import (
     direct_apply,
     forward_mode,
@@ -37,9 +38,6 @@ from ..fallback import layers, reference
 from .eligibility import Switches
 from .ops import RELEASED_GRADIENTS, BackwardCall, backward_op, forward_kernel, forward_op, full_backward_op, unflatten
 from .prepared import NoPlainMemory, prepare
-
-if TYPE_CHECKING:
-    from ..launch.passes import Forward
 
 
 def needs_gradient(layer: Layer) -> bool:
@@ -100,7 +98,7 @@ register_autograd(library, forward_op, forward_kernel, operator_backward, setup_
 class Differentiable:
     """A prepared forward pass that autograd can go back through. Only tensors that need a gradient are its inputs."""
 
-    def __init__(self, forward: "Forward", layer: Layer, switches: Switches) -> None:
+    def __init__(self, forward: "launch.passes.Forward", layer: Layer, switches: Switches) -> None:
         self.forward, self.options, self.switches = forward.__call__, forward.options, switches
         # Autograd gets only the tensors that are present, and then the saved values. A None after them fills the gaps.
         present = [index for index, info in enumerate(layer) if info is not None]

@@ -1,7 +1,7 @@
 """A public call from its arguments to its layers: the same path for `GRU`, `GRUCell` and `gru`."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,6 @@ from ..fallback import layers, native, onnx, reference
 from . import autograd, eligibility, ops, vmapped
 from .eligibility import PINNED_OFF, SWITCHED_OFF, Switches, dry_run, read_switches, switches_while_compiling
 from .prepared import NoPlainMemory, PreparedCall, prepare
-
-if TYPE_CHECKING:
-    from ..launch.runner import Runner
 
 States = tuple[Tensor | None, Tensor]  # the output, which a cell lacks, and h_n
 
@@ -51,15 +48,8 @@ class PublicCall(PreparedCall):
         self.plain = same_equations and self.state_dtype == self.dtype and not unsupported
         self.hands_over = self.plain and switches.trusts_cudnn
         # Most short calls are one plain layer, whose `Layer` is its tensors and then the `absent` ones.
-        self.absent = None
-        if (
-            self.direct
-            and self.plain
-            and self.batched
-            and settings.layers == 1
-            and settings.bias
-            and not settings.packed
-        ):
+        one_layer, self.absent = settings.layers == 1 and settings.bias and not settings.packed, None
+        if one_layer and self.direct and self.plain and self.batched:
             self.absent = (None,) * (FIELDS - 4 - len(weights))
             self.described = (x.transpose() if settings.batch_first else x, hx, None, None, *weights, *self.absent)
         if self.tracer == "onnx":  # ours becomes one node, but only torch's is known to the exporters for packed input
@@ -77,7 +67,7 @@ class PublicCall(PreparedCall):
         fixed = (self.dtype, self.state_dtype, settings.form, settings.reverse, settings.reset_after)
         return record(Options, (*fixed, batch_major, self.switches.engine, training, settings.norm_eps))
 
-    def make_pass(self, runner: "Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
+    def make_pass(self, runner: "launch.Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
         forward = launch.passes.Forward(runner, layer, options)
         return autograd.Differentiable(forward, layer, self.switches) if options.training else forward
 

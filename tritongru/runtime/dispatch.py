@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
+from .. import launch
 from ..core.errors import (
     CannotServe,
     ClusterRefused,
@@ -18,7 +19,6 @@ from ..core.errors import (
 from ..core.internals import on_gpu
 from ..core.layer import Layer, Options, record
 from ..core.state import state
-from ..launch import make_runner
 from ..plan import cudnn
 from ..plan.costs import plan_cost
 from ..plan.devices import CLUSTERS, DeviceProperties, facts
@@ -27,9 +27,6 @@ from ..plan.problem import DTYPES, ENGINES, ON_TORCH, Plan, Problem, Variant
 from ..plan.tilings import next_power_of_2
 from ..tuning import choices, selfcheck
 from .eligibility import Switches
-
-if TYPE_CHECKING:
-    from ..launch.runner import Runner
 
 Result = TypeVar("Result")
 
@@ -130,17 +127,17 @@ def choose(problem: Problem, device: torch.device, pinned: str, hands_over: bool
     return Choice(smaller, "the planner", fewer)
 
 
-def find_runner(problem: Problem, device: torch.device, pinned: str, hands_over: bool) -> "Runner":
+def find_runner(problem: Problem, device: torch.device, pinned: str, hands_over: bool) -> "launch.Runner":
     runner = state.planned.get((device, problem, pinned, hands_over))
     if runner is None:
         chosen, _, properties = choose(problem, device, pinned, hands_over)
         key = (device, problem.variant, chosen, properties)
-        runner = state.runners.get(key) or state.runners.setdefault(key, make_runner(*key[1:]))
+        runner = state.runners.get(key) or state.runners.setdefault(key, launch.make_runner(*key[1:]))
         state.planned[device, problem, pinned, hands_over] = runner
     return runner  # type: ignore[no-any-return]
 
 
-def avoid(failure: KernelFailure, problem: Problem, runner: "Runner | None", device: torch.device) -> str:
+def avoid(failure: KernelFailure, problem: Problem, runner: "launch.Runner | None", device: torch.device) -> str:
     """Keep a lasting failure from happening again. Returns what to tell the user, if anything."""
     state.replan()
     if runner is None or isinstance(failure, TritonUnavailable):
@@ -175,7 +172,7 @@ def serve(
     pinned: str,
     tunes: bool,
     hands_over: bool,
-    run: Callable[["Runner", bool], Result],
+    run: Callable[["launch.Runner", bool], Result],
 ) -> Result:
     """`run(runner, settled)` with the best plan that works, or `CannotServe`. Failures cost one warning.
 

@@ -200,14 +200,10 @@ def fallback_reason(x: Any, w_hh: Any, switches: Switches, foreign: str = "") ->
         reason = "a torch.func transform other than vmap, or forward-mode differentiation, is active"
     elif foreign or x.dtype not in SUPPORTED:
         reason = f"there are no kernels for {foreign or x.dtype}"
-    elif is_empty(x) or is_empty(w_hh):
+    elif 0 in x.shape or 0 in w_hh.shape:
         return "the batch or the layer is empty"
     elif w_hh.shape[0] > MOST_GROUPS * 3 * w_hh.shape[1]:
         reason = f"a launch takes at most {MOST_GROUPS} groups"
     if reason and switches.engine:
         raise CannotServe(f"the {switches.engine} engine cannot run this call: {reason}")
     return reason
-
-
-def is_empty(tensor: Any) -> bool:
-    return 0 in tensor.shape

@@ -5,7 +5,7 @@ optional. It may not gain a result, so backward has an overload that returns the
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,9 +32,6 @@ from ..core.state import state
 from ..fallback import layers
 from .eligibility import Switches, autocast_dtype, fallback_reason, read_switches
 from .prepared import PreparedCall, prepare
-
-if TYPE_CHECKING:
-    from ..launch.runner import Runner
 
 # In the order of `to_arguments`.
 CALL = (
@@ -94,7 +91,7 @@ class ForwardCall(OperatorCall):
         # cuDNN saves nothing that the backward operator could read, and wants a packed batch's sizes on the host.
         self.hands_over = switches.trusts_cudnn and not (self.options.training or self.options.engine or layer.offsets)
 
-    def make_pass(self, runner: "Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
+    def make_pass(self, runner: "launch.Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
         return launch.passes.Forward(runner, layer, options)
 
     def results(self, layer: Layer) -> Results:
@@ -113,7 +110,7 @@ class BackwardCall(OperatorCall):
         super().__init__(tensors, options, switches, autocast=True)
         checks.check_backward(layer, options, saved, d_output, d_h_n)
 
-    def make_pass(self, runner: "Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
+    def make_pass(self, runner: "launch.Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
         return launch.passes.Backward(runner, layer, options, *others, self.wanted)  # type: ignore[call-arg,arg-type]
 
     def gradients(self, layer: Layer, saved: Tensor, d_output: Tensor | None, d_h_n: Tensor | None) -> Gradients:

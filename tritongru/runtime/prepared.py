@@ -5,17 +5,15 @@ built from those and is given nothing else, so whatever changes its work is also
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from .. import launch
 from ..core.errors import CannotServe, KernelFailure
 from ..core.layer import FIELDS, Layer, Options, record
 from ..core.signature import ALIGNMENT, describe, guard_for
 from ..core.state import state
 from . import dispatch
 from .eligibility import Switches
-
-if TYPE_CHECKING:
-    from ..launch.runner import Runner
 
 Call = TypeVar("Call", bound="PreparedCall")
 
@@ -47,7 +45,7 @@ class PreparedCall:
     def options_for(self, layer: Layer) -> Options:
         raise NotImplementedError
 
-    def make_pass(self, runner: "Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
+    def make_pass(self, runner: "launch.Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
         raise NotImplementedError
 
     def run(self, index: int, layer: Layer, *others: Any) -> Any:
@@ -65,7 +63,7 @@ class PreparedCall:
         layer_info, other_infos = record(Layer, described[:FIELDS]), described[FIELDS:]
         options = self.options_for(layer_info)
 
-        def attempt(runner: "Runner", settled: bool) -> Any:
+        def attempt(runner: "launch.Runner", settled: bool) -> Any:
             prepared = self.make_pass(runner, layer_info, options, *other_infos)
             results = prepared(layer, *others)
             if settled:
