@@ -105,7 +105,8 @@ def passes_fit_their_tensors(monkeypatch):
 
     def checked(call, index, layer, *others):
         described = describe((*layer, *others))
-        assert vars(call).setdefault(f"built from {index}", [*call.described] or described) == described
+        assert vars(call).setdefault(f"built from {index}", described) == described
+        assert call.layer is None or [*call.layer] == describe(layer)
         return run(call, index, layer, *others)
 
     monkeypatch.setattr(PreparedCall, "run", checked)

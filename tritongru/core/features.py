@@ -53,7 +53,7 @@ class CallSettings(NamedTuple):
 
     def weights_of(self, layer: int, weights: Sequence[Any]) -> Sequence[Any]:
         """A layer's eight weights in the order of `Layer`'s fields, from a flat list like `nn.GRU`'s."""
-        count = (len(weights) - self.gain_count) // self.layers
+        count = (1 + self.bidirectional) * (4 if self.bias else 2)
         own = weights[layer * count : (layer + 1) * count]
         if not self.bias:
             own = (own[0], own[1], None, None, *own[2:])

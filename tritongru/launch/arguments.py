@@ -7,8 +7,6 @@ given the tensors themselves.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import compress
-from operator import attrgetter
 from types import NoneType
 from typing import Any
 
@@ -77,8 +75,7 @@ class SequenceArgument:
     ) -> None:
         shape, strides = ((*info.shape, 1), (*info.strides, 1)) if mask else (info.shape, info.strides)
         group = width or shape[-1] // groups
-        unit = vector(group or 1)
-        in_vectors = (strides[-1] == 1 or shape[-1] == 1) and math.gcd(*strides[:-1]) % unit == 0
+        in_vectors = (strides[-1] == 1 or shape[-1] == 1) and math.gcd(*strides[:-1]) % vector(group or 1) == 0
         self.copied = copy or not (in_vectors and info.addressable)
         if self.copied:
             strides = contiguous_strides(shape)
@@ -104,8 +101,7 @@ class LayerArguments:
 
     def __init__(self, layer: Layer, norm_eps: Epsilon | None) -> None:
         self.extent, self.bidirectional, self.norm_eps = layer.extent(), layer.directions == 2, norm_eps
-        present = compress(DENSE_FIELDS, dense_fields(layer))
-        self.copied = [name for name in present if not is_dense(getattr(layer, name))]
+        self.copied = [Layer._fields[index] for index in DENSE_FIELDS if layer[index] and not is_dense(layer[index])]
         self.resets = layer.resets and SequenceArgument(layer.resets, layer.groups, mask=True)
         self.decay = layer.decay and SequenceArgument(layer.decay, layer.groups)
         self.scale = layer.scale and SequenceArgument(layer.scale, layer.groups, per_direction=True)
@@ -135,8 +131,11 @@ class LayerArguments:
 
 
 # The fields of `Layer` that the kernels take without strides.
-DENSE_FIELDS = ("lengths", "offsets", "mask", *Weights._fields, *(f"{name}_reverse" for name in Weights._fields))
-dense_fields = attrgetter(*DENSE_FIELDS)
+DENSE_FIELDS = [
+    index
+    for index, name in enumerate(Layer._fields)
+    if name.removesuffix("_reverse") in ("lengths", "offsets", "mask", *Weights._fields)
+]
 
 
 class InputMatrix:

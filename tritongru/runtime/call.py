@@ -1,6 +1,6 @@
 """A public call from its arguments to its layers: the same path for `GRU`, `GRUCell` and `gru`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -51,7 +51,8 @@ class PublicCall(PreparedCall):
         one_layer, self.absent = settings.layers == 1 and settings.bias and not settings.packed, None
         if one_layer and self.direct and self.plain and self.batched:
             self.absent = (None,) * (FIELDS - 4 - len(weights))
-            self.described = (x.transpose() if settings.batch_first else x, hx, None, None, *weights, *self.absent)
+            x = x.transpose() if settings.batch_first else x
+            self.layer = record(Layer, (x, hx, None, None, *weights, *self.absent))
         if self.tracer == "onnx":  # ours becomes one node, but only torch's is known to the exporters for packed input
             self.native = bool(settings.packed)
             if self.native and not self.plain:
@@ -67,7 +68,7 @@ class PublicCall(PreparedCall):
         fixed = (self.dtype, self.state_dtype, settings.form, settings.reverse, settings.reset_after)
         return record(Options, (*fixed, batch_major, self.switches.engine, training, settings.norm_eps))
 
-    def make_pass(self, runner: "launch.Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
+    def make_pass(self, runner: "launch.Runner", layer: Layer, options: Options) -> Any:
         forward = launch.passes.Forward(runner, layer, options)
         return autograd.Differentiable(forward, layer, self.switches) if options.training else forward
 

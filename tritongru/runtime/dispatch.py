@@ -63,23 +63,24 @@ def describe(layer: Layer, options: Options, switches: Switches) -> Problem:
     matmul_tf32 = options.dtype == torch.float32 and switches.allows_tf32("cell")
     dtypes = [None if tensor is None else tensor.dtype for tensor in layer]
     dtypes[HX] = options.state_dtype  # the same kernel serves with and without hx
-    variant = Variant(
-        precision="tf32" if tf32 else PRECISIONS[options.dtype],
-        inputs=layer.inputs,
-        hidden=layer.hidden,
-        dtypes=tuple(dtypes),
-        state_dtype=options.state_dtype,
-        directions=layer.directions,
-        reverse=options.reverse,
-        reset_after=options.reset_after,
-        decay_width=0 if layer.decay is None else min(layer.decay.shape[-1], layer.hidden),
-        scale_width=0 if layer.scale is None else min(layer.scale.shape[-1], layer.hidden),
-        library_products=tf32 == matmul_tf32,
-        training=options.training,
-        groups=layer.groups,
+    hidden = layer.hidden
+    fields = (
+        "tf32" if tf32 else PRECISIONS[options.dtype],
+        layer.inputs,
+        hidden,
+        tuple(dtypes),
+        options.state_dtype,
+        layer.directions,
+        options.reverse,
+        options.reset_after,
+        0 if layer.decay is None else min(layer.decay.shape[-1], hidden),
+        0 if layer.scale is None else min(layer.scale.shape[-1], hidden),
+        tf32 == matmul_tf32,  # whether torch.mm can compute the products
+        options.training,
+        layer.groups,
     )
     steps, rows = layer.extent()
-    return record(Problem, (variant, round_up(rows), next_power_of_2(steps)))
+    return record(Problem, (record(Variant, fields), round_up(rows), next_power_of_2(steps)))
 
 
 def waits(chosen: Plan) -> bool:
@@ -178,6 +179,12 @@ def serve(
 
     During a graph capture nothing may wait for the GPU, so the check and the tuning are put off: it is not `settled`.
     """
+    runner = state.planned.get((device, problem, pinned, hands_over))
+    if runner is not None and runner.checked and not (tunes or state.passing_failures):  # nothing is left to try out
+        try:
+            return run(runner, True)
+        except KernelFailure:
+            pass  # the loop below meets the failure again
     reasons: list[str] = []
     subject = device, problem.variant
     tries = state.passing_failures.pop(subject, 0) + 1

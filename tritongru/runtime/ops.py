@@ -24,7 +24,6 @@ from ..core.layer import (
     empty_gradients,
     empty_results,
     from_arguments,
-    record,
     result_shapes,
     to_arguments,
 )
@@ -70,9 +69,9 @@ def unflatten(arguments: Sequence[Any]) -> tuple[Layer, Options]:
 class OperatorCall(PreparedCall):
     """One layer. A recorded graph may be given any tensors, on any device, so they are checked here again."""
 
-    def __init__(self, tensors: Sequence[Any], options: Options, switches: Switches, autocast: bool) -> None:
+    def __init__(self, layer: Layer, options: Options, switches: Switches, autocast: bool) -> None:
         super().__init__(switches)
-        self.described, layer = tensors, record(Layer, tensors[:FIELDS])
+        self.layer = layer
         checks.check_layer(layer, options, autocast)
         self.options, self.identity = options, (layer.x.device, layer.inputs, layer.hidden)
         if options.training:  # the user's switches could change between the two passes, so neither follows them
@@ -91,7 +90,7 @@ class ForwardCall(OperatorCall):
         # cuDNN saves nothing that the backward operator could read, and wants a packed batch's sizes on the host.
         self.hands_over = switches.trusts_cudnn and not (self.options.training or self.options.engine or layer.offsets)
 
-    def make_pass(self, runner: "launch.Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
+    def make_pass(self, runner: "launch.Runner", layer: Layer, options: Options) -> Any:
         return launch.passes.Forward(runner, layer, options)
 
     def results(self, layer: Layer) -> Results:
@@ -105,13 +104,13 @@ class ForwardCall(OperatorCall):
 
 class BackwardCall(OperatorCall):
     def __init__(self, settings: tuple[Options, Sequence[bool]], switches: Switches, tensors: Sequence[Any]) -> None:
-        *fields, saved, d_output, d_h_n = tensors
-        layer, options, self.wanted = Layer._make(fields), settings[0], Wanted(*settings[1])
-        super().__init__(tensors, options, switches, autocast=True)
-        checks.check_backward(layer, options, saved, d_output, d_h_n)
+        layer, self.others = Layer._make(tensors[:FIELDS]), tensors[FIELDS:]  # the saved values and the two gradients
+        options, self.wanted = settings[0], Wanted(*settings[1])
+        super().__init__(layer, options, switches, autocast=True)
+        checks.check_backward(layer, options, *self.others)
 
-    def make_pass(self, runner: "launch.Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
-        return launch.passes.Backward(runner, layer, options, *others, self.wanted)  # type: ignore[call-arg,arg-type]
+    def make_pass(self, runner: "launch.Runner", layer: Layer, options: Options) -> Any:
+        return launch.passes.Backward(runner, layer, options, *self.others, self.wanted)  # type: ignore[call-arg,arg-type]
 
     def gradients(self, layer: Layer, saved: Tensor, d_output: Tensor | None, d_h_n: Tensor | None) -> Gradients:
         gradients = self.run(0, layer, saved, d_output, d_h_n) if self.on_kernels else None

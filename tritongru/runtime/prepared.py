@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from .. import launch
 from ..core.errors import CannotServe, KernelFailure
-from ..core.layer import FIELDS, Layer, Options, record
+from ..core.layer import Layer, Options, record
 from ..core.signature import ALIGNMENT, describe, guard_for
 from ..core.state import state
 from . import dispatch
@@ -38,14 +38,14 @@ class PreparedCall:
 
     def __init__(self, switches: Switches) -> None:
         self.switches = switches
-        self.described: Sequence[Any] = ()  # what `run` will get, if the signature shows it as it is
+        self.layer: Layer | None = None  # the `TensorInfo`s of the only layer, if the signature shows them
         self.hands_over = self.handed_over = False  # whether cuDNN may serve where it is faster, and whether it does
         self.passes: dict[int, Callable[..., Any]] = {}  # by layer, each with its sizes, strides, grids and kernels
 
     def options_for(self, layer: Layer) -> Options:
         raise NotImplementedError
 
-    def make_pass(self, runner: "launch.Runner", layer: Layer, options: Options, *others: Any) -> Callable[..., Any]:
+    def make_pass(self, runner: "launch.Runner", layer: Layer, options: Options) -> Any:
         raise NotImplementedError
 
     def run(self, index: int, layer: Layer, *others: Any) -> Any:
@@ -59,15 +59,14 @@ class PreparedCall:
         return self.prepare_and_run(index, layer, others)
 
     def prepare_and_run(self, index: int, layer: Layer, others: Sequence[Any]) -> Any:
-        described = self.described or describe((*layer, *others))
-        layer_info, other_infos = record(Layer, described[:FIELDS]), described[FIELDS:]
+        layer_info = self.layer or record(Layer, describe(layer))
         options = self.options_for(layer_info)
 
         def attempt(runner: "launch.Runner", settled: bool) -> Any:
-            prepared = self.make_pass(runner, layer_info, options, *other_infos)
+            prepared = self.make_pass(runner, layer_info, options).__call__  # Python calls a method faster
             results = prepared(layer, *others)
             if settled:
-                self.passes[index] = prepared.__call__  # type: ignore[operator]  # Python calls a method faster
+                self.passes[index] = prepared
             return results
 
         problem = dispatch.describe(layer_info, options, self.switches)
