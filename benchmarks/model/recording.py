@@ -94,6 +94,8 @@ class Recorder(TorchDispatchMode):
     def add_launch(self, launch, spec, arguments):
         # A time loop that gets its input already projected never reads the input weights.
         used = [a._replace(w_ih=None) if isinstance(a, Weights) and not spec.inputs else a for a in arguments]
+        if launch.name in ("streamed_step_gates", "step_after_products"):  # these have no product
+            used = [a._replace(w_hh=None) if isinstance(a, Weights) else a for a in used]
         moved = sum(map(size_of, {id(tensor): tensor for tensor in on_device(used)}.values()))
         if launch.name == "weight_gradients":  # of the saved slots it reads only the state
             saved = arguments[2]

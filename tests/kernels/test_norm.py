@@ -35,6 +35,33 @@ def test_a_packed_stack_without_biases(form):
     Case("fp32", 16, inputs=4, features=["packed"], layer_norm=form, **settings).check("resident")
 
 
+@pytest.mark.parametrize(
+    ("precision", "form", "hidden", "rows"),
+    [
+        pytest.param("fp16", "separate", 37, 5, marks=pytest.mark.smoke),
+        ("tf32", "joint", 20, 3),
+        *compiled([("bf16", "joint", 1100, 3), ("fp32", "separate", 256, 300), ("fp64", "joint", 70, 20)]),
+    ],
+)
+def test_one_step(precision, form, hidden, rows, launches):
+    Case(precision, hidden, rows, 1, 24, layer_norm=form).check("streamed")
+    assert [spec.inputs for spec in launches if not spec.backward][-2:] == [24, 0]  # the products, and then the gates
+
+
+def test_one_step_with_groups_and_controls():
+    features = ["lengths", "resets", "reset_state", "update_scale", "state_mask"]
+    case = Grouped("fp32", 7, 3, 1, groups=2, layer_norm="separate", features=features, bidirectional=True)
+    case.check("streamed")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_one_step_with_a_large_mean(form):
+    """A variance taken as the mean square less the squared mean would have no correct digit here."""
+    case = Case("fp32", 13, 3, 1, layer_norm=form)
+    case.module.weight_ih_l0.data += 1000
+    case.check("streamed")
+
+
 @pytest.mark.parametrize("rows", [2, 4, 8])
 def test_each_tile_of_resident(rows):
     Case("fp16", 40, rows + 1, 2, layer_norm="separate").check("resident", block_b=rows)

@@ -6,6 +6,7 @@
       fragments, scaling      their weights in tensor-core fragments, and fp32 as two fp16 terms
     streamed                  the `streamed` engine's time loop
       one_step                its kernels for a call of one step
+      one_step_norm           the same with LayerNorm, forward
       strips                  how they take a large tile's gates a part at a time
       streamed_norm           what it keeps while LayerNorm's sums travel
     products                  the input projection and the weight gradients

@@ -123,11 +123,14 @@ def go_back(pointers: Tiles, sums: Tile, live: Tile, S: tl.constexpr) -> None:
     """One norm's 3H columns, read twice: for the rows' sums, and for the results."""
     GATES: tl.constexpr = 3 * S.hidden
     inverse = widen(tl.load(pointers[1] + GATES, live, 0.0))  # its slot follows the triple's
-    mean, inner_product = zeros(S.block_b, 1, S), zeros(S.block_b, 1, S)
+    total, offset, inner_product = zeros(S.block_b, 1, S), zeros(S.block_b, 1, S), zeros(S.block_b, 1, S)
     for start in range(0, GATES, S.block_h):
         d, normalised, gain, column = load_columns(pointers, start, live, S)
-        mean += tl.sum(d * gain, 1)[:, None] * (1 / GATES)
+        total += tl.sum(d * gain, 1)[:, None]
+        offset += tl.sum(normalised, 1)[:, None]
         inner_product += tl.sum(d * gain * normalised, 1)[:, None]
+    # The results must add up to zero, or weights with a large mean magnify what is left. The saved values nearly do.
+    mean = (total - offset * inner_product * (1 / GATES)) * (1 / GATES)
     for start in range(0, GATES, S.block_h):
         d, normalised, gain, column = load_columns(pointers, start, live, S)
         d_product = normalise_backward(d * gain - mean, normalised, inverse, inner_product, S)

@@ -26,7 +26,6 @@ from .sequence import (
     step_mask,
     store_state,
     widen,
-    write,
 )
 from .streamed import grid_barrier
 from .strips import strip_coords, strip_count, strip_of, strips_of, unit_of
@@ -60,29 +59,24 @@ def accumulate(
 
 
 @triton.jit
-def streamed_step(batch: Batch, buffers: Buffers, weights: Weights, S: tl.constexpr) -> None:
-    """The whole forward pass of a one-step call, input projection included: `buffers.gates` is the input itself.
-
-    Every program reads the initial state for itself, so none waits and there is no scratch memory.
-    """
+def input_products(batch: Batch, buffers: Buffers, weights: Weights, coords: TileCoords, S: tl.constexpr) -> Tiles:
     PROJECTION: tl.constexpr = for_projection(S)
-    corner = (tl.program_id(0), tl.program_id(1) * S.block_h)
-    at = tile_coords(batch, corner[1], S.block_h, S)
-    coords = locate(batch, at.direction, unit_of(at.unit, S), at.row, at.start, at.stop, S)
     now, zero = step_mask(batch, coords, coords.start, S), zeros(S.block_b, S.block_h, S)
-    if S.inputs > 0:
-        w_ih, projected = of_direction(weights.w_ih, coords.direction, S.inputs, S), (zero, zero, zero)
-        for k in range(0, S.inputs, S.block_k):
-            source = tile_coords(batch, tl.cast(k, tl.int32), S.block_k, S)
-            pointers = address(buffers.gates, source, now.origin, S.inputs, S)
-            x = tl.load(pointers, (coords.length > 0) & (source.unit < S.inputs), 0.0)
-            projected = accumulate(projected, x, w_ih, k, S.inputs, coords, PROJECTION, is_operand(x.dtype, PROJECTION))
-    else:  # the input is already projected
-        projected = steps.load_inputs(batch, buffers, coords, coords.start, S).gates
+    w_ih, sums = of_direction(weights.w_ih, coords.direction, S.inputs, S), (zero, zero, zero)
+    for k in range(0, S.inputs, S.block_k):
+        source = tile_coords(batch, tl.cast(k, tl.int32), S.block_k, S)
+        pointers = address(buffers.gates, source, now.origin, S.inputs, S)
+        x = tl.load(pointers, (coords.length > 0) & (source.unit < S.inputs), 0.0)
+        sums = accumulate(sums, x, w_ih, k, S.inputs, coords, PROJECTION, is_operand(x.dtype, PROJECTION))
+    return sums
+
+
+@triton.jit
+def state_products(
+    sums: Tiles, batch: Batch, buffers: Buffers, weights: Weights, coords: TileCoords, S: tl.constexpr
+) -> Tiles:
+    """Adds the products of the initial state, after any reset and mask, to `sums`."""
     w_hh = of_direction(weights.w_hh, coords.direction, S.hidden, S)
-    # The sums for r and z run on through both products, which saves a third of the registers.
-    x_n, recurrent = projected[2], (widen(projected[0]), widen(projected[1]), zero)
-    ahead = load_initial(batch, buffers, strip_coords(batch, corner, 0, S), S)  # it arrives during the product
     # A reset to zero clears whole rows, so it is a mask of the loads. A decay is not, and takes `streamed_gru`.
     tl.static_assert(S.decay_width == 0)
     rows = tile_coords(batch, coords.start, 1, S)
@@ -95,7 +89,27 @@ def streamed_step(batch: Batch, buffers: Buffers, weights: Weights, S: tl.conste
         if batch.restored is not None:
             entry = steps.load_entry(batch, source, step_mask(batch, source, source.start, S), S)
             operand, _ = steps.enter(operand, entry)
-        recurrent = accumulate(recurrent, masked(operand, batch, source), w_hh, k, S.hidden, coords, S, AS_LOADED)
+        sums = accumulate(sums, masked(operand, batch, source), w_hh, k, S.hidden, coords, S, AS_LOADED)
+    return sums
+
+
+@triton.jit
+def streamed_step(batch: Batch, buffers: Buffers, weights: Weights, S: tl.constexpr) -> None:
+    """The whole forward pass of a one-step call, input projection included: `buffers.gates` is the input itself.
+
+    Every program reads the initial state for itself, so none waits and there is no scratch memory.
+    """
+    corner = (tl.program_id(0), tl.program_id(1) * S.block_h)
+    at = tile_coords(batch, corner[1], S.block_h, S)
+    coords = locate(batch, at.direction, unit_of(at.unit, S), at.row, at.start, at.stop, S)
+    if S.inputs > 0:
+        projected = input_products(batch, buffers, weights, coords, S)
+    else:  # the input is already projected
+        projected = steps.load_inputs(batch, buffers, coords, coords.start, S).gates
+    ahead = load_initial(batch, buffers, strip_coords(batch, corner, 0, S), S)  # it arrives during the product
+    # The sums for r and z run on through both products, which saves a third of the registers.
+    x_n, zero = projected[2], zeros(S.block_b, S.block_h, S)
+    recurrent = state_products((widen(projected[0]), widen(projected[1]), zero), batch, buffers, weights, coords, S)
     for i in tl.static_range(strip_count(S)):
         strip, h = strip_coords(batch, corner, i, S), ahead
         if i % 2 == 0:
@@ -126,13 +140,13 @@ def only_step(batch: Batch, first_unit: Tile, WIDTH: tl.constexpr, S: tl.constex
 
 @triton.jit
 def go_back(d_h: Tile, call: Tiles, coords: TileCoords, step: Tile, S: tl.constexpr) -> Tiles:
-    """`steps.backward`'s results, then the gradients of the candidate's recurrent product and of r_pre."""
+    """The state's gradient without the products' share, and the values for `record_gates` and `record_controls`."""
     batch, buffers, weights = call
     x, bias = steps.load_inputs(batch, buffers, coords, step, S), load_biases(weights, coords.direction, coords.unit, S)
-    now = step_mask(batch, coords, step, S)
+    now, x = step_mask(batch, coords, step, S), steps.restore_gates(x, bias, S)
     d_h, d_z, d_n, controls = steps.backward(d_h, x, bias, now, S)
     d_h_n, d_r = steps.reset_backward(d_n, x, bias, now, S)
-    return d_h, (d_r, d_z, d_n, d_h_n), controls
+    return d_h, ((d_r, d_z, d_h_n), d_n), controls
 
 
 @triton.jit
@@ -140,7 +154,7 @@ def write_gate_gradients(call: Tiles, first_unit: Tile, S: tl.constexpr) -> None
     batch, buffers, _weights = call
     coords = only_step(batch, first_unit, S.block_h, S)
     _direct, gradients, controls = go_back(load_initial(batch, buffers, coords, S), call, coords, coords.start, S)
-    write(buffers.gates, S.slots.r, gradients, coords, step_mask(batch, coords, coords.start, S), S)
+    steps.record_gates(gradients[0], gradients[1], buffers, coords, step_mask(batch, coords, coords.start, S), S)
     steps.record_controls(controls, batch, buffers, coords, coords.start, S)
 
 
@@ -154,7 +168,8 @@ def write_state_gradient(call: Tiles, first_unit: Tile, S: tl.constexpr) -> None
     for i in range(3 * CHUNKS):
         gate, k = i // CHUNKS, i % CHUNKS * S.block_k
         source = only_step(batch, k, S.block_k, S)
-        now, slot = step_mask(batch, source, source.start, S), tl.where(gate == 2, S.slots.d_recurrent_n, gate)
+        now = step_mask(batch, source, source.start, S)
+        slot = tl.where(gate == 2, S.slots.d_recurrent_n, S.slots.d_recurrent_rz + gate)
         gradient = tl.load(address(buffers.gates, source, now.origin, S.hidden, S) + slot * S.hidden, now.live, 0.0)
         row = k + shuffled_rows(S.block_h, S)
         at = w_hh + (gate * S.hidden + row).to(tl.int64) * S.hidden + coords.unit
@@ -175,10 +190,10 @@ def write_state_gradient(call: Tiles, first_unit: Tile, S: tl.constexpr) -> None
 def streamed_step_backward(batch: Batch, buffers: Buffers, weights: Weights, counters: Tile, S: tl.constexpr) -> None:
     """The backward pass of a one-step call: the gates' gradients, and then their product with W_hh.
 
-    Where the tiles have strips, `streamed_step_gates` has written the former, and a program takes one tile.
+    With strips or LayerNorm, `streamed_step_gates` has written the former, and a program takes one tile.
     """
     call, first, stride = (batch, buffers, weights), tl.program_id(1) * S.block_h, tl.num_programs(1) * S.block_h
-    if S.strips:
+    if S.strips or S.norms:
         write_state_gradient(call, first, S)
     else:
         for unit in range(first, S.hidden, stride):

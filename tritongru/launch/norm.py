@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..core.layer import Layer, Options, gains_shape
-from ..kernels.records import Epsilon, Positions, Weights
+from ..kernels.records import Batch, Buffers, Epsilon, Positions, Weights
 from ..plan.tilings import cdiv
+from .recurrence import all_tiles
 from .runner import Runner
 
 
@@ -40,6 +41,21 @@ class InputNorm:
 
     def __call__(self, gates: Tensor, saved: Tensor | None) -> None:
         self.kernel.launch(self.grid, gates, saved, *self.constants)
+
+
+class NormalisedStep:
+    """Takes the place of a `Recurrence` in the forward pass of a one-step call."""
+
+    def __init__(self, runner: Runner, rows: int) -> None:
+        self.products, self.gates, variant = runner.forward, runner.step_after_products, runner.variant
+        self.grids = all_tiles(self.products.spec, rows), (cdiv(rows, self.gates.spec.block_b), 1, variant.scans)
+        self.size = variant.scans * rows * self.gates.spec.norms * 3 * variant.hidden
+        self.dtype = torch.promote_types(variant.dtype, torch.float32)
+
+    def run(self, batch: Batch, buffers: Buffers, weights: Weights) -> None:
+        products = buffers.final.new_empty(self.size, dtype=self.dtype)
+        self.products.launch(self.grids[0], batch, buffers, weights, products)
+        self.gates.launch(self.grids[1], batch, buffers, weights, products)
 
 
 class NormGradients:

@@ -24,7 +24,7 @@ from .arguments import (
     sequence_strides,
 )
 from .controls import control_gradient, mask_gradient, restored_gradient
-from .norm import CentredWeights, InputNorm, NormGradients, epsilon
+from .norm import CentredWeights, InputNorm, NormalisedStep, NormGradients, epsilon
 from .projected import ProjectedGradient, ProjectedInput, RecurrentGradients
 from .projections import InputGradient, InputProjection, WeightGradients
 from .recurrence import Recurrence
@@ -42,7 +42,7 @@ class Pass:
         norm, device = layer.norm, layer.x.device
         self.options, self.shapes, self.gpu = options, result_shapes(layer, options), device.index
         self.arguments = LayerArguments(layer, epsilon(options) if norm else None)
-        self.centred = CentredWeights(runner, layer, options) if norm else None
+        self.centred = CentredWeights(runner, layer, options) if norm and not runner.plan.one_step else None
         self.copies_initial = initial is not None and (initial.dtype != options.state_dtype or not is_dense(initial))
         self.new_state = allocator(self.shapes.h_n, options.state_dtype, device)
         saved = self.shapes.saved
@@ -77,8 +77,12 @@ class Forward(Pass):
             self.output_strides = sequence_strides(contiguous_strides(shape), variant.groups, variant.hidden)
         self.new_output = allocator(shape, options.dtype, device)
         self.new_saved = allocator(self.shapes.saved, options.dtype, device)
-        self.recurrence = Recurrence(runner, False, *self.arguments.extent, chunk)
-        self.projection, self.input_norm = None, InputNorm(runner, layer, options) if layer.norm == "separate" else None
+        self.recurrence: Recurrence | NormalisedStep = Recurrence(runner, False, *self.arguments.extent, chunk)
+        self.projection = self.input_norm = None
+        if layer.norm and runner.plan.one_step:
+            self.recurrence = NormalisedStep(runner, layer.extent()[1])
+        elif layer.norm == "separate":
+            self.input_norm = InputNorm(runner, layer, options)
         if layer.w_ih is None:
             self.x: SequenceArgument = ProjectedInput(layer.x, options)
         elif runner.forward.spec.inputs:  # the kernel projects the input itself
@@ -145,12 +149,15 @@ class Backward(Pass):
             saved = dense_copy(saved)
         d_gates, d_hx, wanted = self.new_gates(), self.new_state(), self.wanted
         gates = record(Strided, (d_gates, *self.gate_strides))
-        self.recurrence.run(batch, self.buffers(gates, saved, d_output, d_h_n, d_hx), weights)
+        buffers = self.buffers(gates, saved, d_output, d_h_n, d_hx)
+        self.recurrence.run(batch, buffers, weights)
         d_x = d_gains = d_weights = None
         if self.scaled is not None:
             d_x, d_weights = self.scaled(d_gates, saved, layer.x, weights.w_ih)
         if self.norm_gradients is not None:
             d_gains, d_biases = self.norm_gradients(d_gates, saved, weights)
+        if self.recurrence.finish is not None:
+            self.recurrence.finish(batch, buffers, weights)
         if self.weight_gradients is not None:
             d_weights = self.weight_gradients(d_gates, saved, layer, batch)
             if d_gains is not None:  # the biases come after the norms, so their gradients are not the products'

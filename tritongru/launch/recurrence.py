@@ -1,6 +1,6 @@
 """The host side of one pass over the sequence: an engine's grid, scratch memory and launches."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
@@ -11,7 +11,6 @@ from ..kernels.streamed import packs_weights
 from ..kernels.streamed_norm import row_size
 from ..plan.clusters import cluster_count
 from ..plan.tilings import cdiv, grid
-from .kernel import Kernel
 from .runner import Runner
 
 # A sharded launch covers as many steps as fit in this much exchange buffer: under the 40 to 50 MB of L2 in an A100
@@ -25,29 +24,21 @@ def all_tiles(spec: Spec, rows: int) -> tuple[int, int, int]:
     return cdiv(rows, spec.block_b), cdiv(spec.hidden, spec.block_h), spec.directions * spec.groups
 
 
-class AfterGates:
-    """The backward pass of a large one-step call, whose gates and product each fill the GPU with tiles of their own."""
-
-    def __init__(self, gates: Kernel, product: Kernel, rows: int) -> None:
-        self.gates, self.product, self.spec, self.grid = gates, product, product.spec, all_tiles(gates.spec, rows)
-
-    def launch(self, grid: tuple[int, int, int], *arguments: Any) -> None:
-        self.gates.launch(self.grid, *arguments)
-        self.product.launch(grid, *arguments, None)
-
-
 class Recurrence:
     def __init__(self, runner: Runner, backward: bool, steps: int, rows: int, chunk: int | None = None) -> None:
         """`chunk` limits the steps of a sharded launch, so that a short check covers their hand-over too."""
         variant, plan = runner.variant, runner.plan
-        self.kernel: Kernel | AfterGates = runner.backward if backward else runner.forward
+        self.kernel = runner.backward if backward else runner.forward
         self.spec, self.engine, self.dtype = self.kernel.spec, plan.engine, variant.dtype
         tiling = plan.backward if backward and plan.backward else plan.forward
         row_tiles = cdiv(rows, tiling.block_b)
-        if plan.one_step and (not backward or self.spec.strips):
+        self.finish: Callable[[Batch, Buffers, Weights], None] | None = None  # a launch that backward makes later
+        if plan.one_step and (not backward or self.spec.strips or variant.norm):
             self.grid, self.needs_scratch = all_tiles(self.spec, rows), False
-            if backward:
-                self.kernel = AfterGates(runner.gate_gradients, self.kernel, rows)
+            if backward:  # the gates and the product each fill the GPU with their own tiles. Any norm comes between.
+                product, product_grid = self.kernel, self.grid
+                self.finish = lambda *arguments: product.launch(product_grid, *arguments, None)
+                self.kernel, self.grid = runner.gate_gradients, all_tiles(runner.gate_gradients.spec, rows)
             return
         if tiling.cluster:
             self.grid = (cluster_count(variant, rows, tiling, runner.properties), 1, variant.scans)

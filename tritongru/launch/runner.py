@@ -6,6 +6,7 @@ from typing import Any
 
 from ..kernels import norm, products, scaled_copies
 from ..kernels.one_step import streamed_step, streamed_step_backward, streamed_step_gates
+from ..kernels.one_step_norm import step_after_products, step_products
 from ..kernels.persistent import cluster_gru, resident_gru, sharded_gru
 from ..kernels.records import Spec
 from ..kernels.streamed import pack_weights, streamed_gru
@@ -72,7 +73,7 @@ class Runner:
             )
         if plan.one_step:
             spec = make_spec(variant, plan.engine, plan.forward, False, properties.arch, variant.inputs)
-            self.forward = Kernel(streamed_step, spec)
+            self.forward = Kernel(step_products if variant.norm else streamed_step, spec)
         else:
             self.forward = self.time_loop(plan.forward, backward=False)
         self.projection = self.product(products.project, 2**31, 3 * variant.hidden, backward=False)
@@ -112,9 +113,16 @@ class Runner:
 
     @functools.cached_property
     def gate_gradients(self) -> Kernel:
-        """The first of a large one-step call's two backward launches. A thread takes one vector."""
+        """The first of a one-step call's backward launches, if it has two. A thread takes one vector."""
         spec = make_spec(self.variant, "streamed", Tiling(16, 64, 16, 4), True, self.properties.arch)
         return Kernel(streamed_step_gates, spec)
+
+    @functools.cached_property
+    def step_after_products(self) -> Kernel:
+        """The second of a one-step call's forward launches with LayerNorm. A thread takes four units at a time."""
+        units = min(1024, max(32, next_power_of_2(self.variant.hidden)))
+        tiling = Tiling(max(1, 128 // units), units, 16, max(1, units // 128))
+        return Kernel(step_after_products, make_spec(self.variant, "streamed", tiling, False, self.properties.arch))
 
     def rounding(self, backward: bool) -> Kernel | None:
         """The launch that rounds W_ih once, for a TF32 product that would otherwise round each tile many times."""

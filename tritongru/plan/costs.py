@@ -85,6 +85,8 @@ def cost(engine: str, problem: Problem, tiling: Tiling, backward: bool, device: 
     inner = padded
     if engine == "streamed" and is_one_step(problem) and not backward:
         shards, inner = padded // tiling.block_h, padded + variant.inputs
+    elif engine == "streamed" and is_one_step(problem) and variant.norm:
+        shards = padded // tiling.block_h
     products = 3 * tiling.block_h * inner * max(tiling.block_b, 8)
     # Two terms take three products. In fp16 each covers twice the inputs, and spare columns save one of the three.
     instructions = {"tf32x2": 3, "fp16x2": 1.5 if tiling.block_b >= 8 else 1}

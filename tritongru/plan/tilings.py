@@ -233,7 +233,7 @@ def streamed_tilings(problem: Problem, backward: bool, device: DeviceProperties)
         stage *= variant.itemsize if strips and not one_step else itemsize
         tiling = tiling._replace(prefetch_depth=3 if 3 * stage <= device.shared_memory else 2)
         yield tiling
-        if one_step and (strips or not backward):  # every tile has a program of its own
+        if one_step and (strips or variant.norm or not backward):  # every tile has a program of its own
             continue
         splits = [tiling._replace(split=True, multi_tile=multi_tile) for multi_tile in (False, True)[: 1 + strips]]
         if splits := [split for split in splits if grid("streamed", variant, problem.batch, split, device)[1] > 1]:
@@ -252,7 +252,7 @@ def projects_input(engine: str, variant: Variant, tiling: Tiling) -> bool:
 def is_one_step(problem: Problem) -> bool:
     """Whether the forward pass can be the single launch that has no time loop."""
     variant = problem.variant
-    return problem.steps == 1 and variant.reset_after and not variant.decay_width and not variant.norm
+    return problem.steps == 1 and variant.reset_after and not variant.decay_width
 
 
 def has_large_products(problem: Problem) -> bool:
