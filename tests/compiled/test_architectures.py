@@ -24,6 +24,10 @@ KINDS = [
     ("streamed", 3, 9, 200, {"reset_after": False, **EVERYTHING}),
     ("streamed", 20000, 9, 256, {"features": ["packed"], "inputs": 256}),
     ("streamed", 4096, 1, 256, {"inputs": 49, "features": ["lengths", "resets", "update_scale"], "directions": 2}),
+    ("resident", 300, 9, 50, {"features": ["separate", "state_mask", "lengths"], "directions": 2}),
+    ("sharded", 40, 9, 200, {"features": ["joint", "state_mask"]}),
+    ("streamed", 70, 9, 90, {"features": ["separate", "packed"]}),
+    ("streamed", 16, 1, 512, {"features": ["joint", "resets"], "inputs": 512}),
 ]
 PRECISIONS = {"resident": ["fp16", "bf16", "tf32", "fp32"], "sharded": ["tf32", "fp32", "fp16", "bf16"]}
 PRECISIONS["streamed"] = [*PRECISIONS["resident"], "fp64"]
@@ -46,7 +50,8 @@ def test_compiles(offline, kind, precision, arch):
         fields = {name: value for name, value in fields.items() if name != "state_dtype"}
     problem = Problem(variant(precision, hidden, **fields), batch, steps)
     kernels = offline(worker.compile_step, problem, arch, engine)
-    assert sum(kernel.spec.engine == engine for kernel in kernels) == 1 + problem.variant.training
+    launches = 2 if steps == 1 and problem.variant.norm else 1
+    assert sum(kernel.spec.engine == engine for kernel in kernels) == launches * (1 + problem.variant.training)
     for kernel in kernels:
         assert f".target sm_{arch}" in kernel.ptx
         assert kernel.shared <= KNOWN[arch].shared_memory

@@ -26,7 +26,8 @@ class Grouped(Case):
 
     def each_alone(self, precision, parameters, x, hx, controls):
         module, groups, results = self.module, self.module.groups, []
-        one = SimpleNamespace(**vars(module) | {"hidden_size": module.hidden_size // groups})
+        norm = {"layer_norm": module.layer_norm, "norm_eps": module.norm_eps}
+        one = SimpleNamespace(**vars(module) | norm | {"hidden_size": module.hidden_size // groups})
         for g in range(groups):
             weights = {name: weight.chunk(groups)[g] for name, weight in parameters.items()}
             own = {k: v.chunk(groups, -1)[g] if v.dim() > 2 and v.shape[-1] > 1 else v for k, v in controls.items()}

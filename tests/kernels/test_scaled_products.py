@@ -29,7 +29,7 @@ def run(products, monkeypatch):  # noqa: F811
 @pytest.mark.parametrize(
     ("inputs", "hidden", "rows", "steps", "settings"),
     [
-        (136, 24, 5, 3, {"bidirectional": True, "features": ["state_decay"]}),
+        (136, 24, 5, 3, {"bidirectional": True, "features": ["state_decay", "state_mask"]}),
         *compiled(
             [
                 (264, 200, 67, 7, {"bidirectional": True, "features": ["lengths"]}),
@@ -114,9 +114,8 @@ def test_which_passes_take_scaled_copies(changes, expected):
     assert [runner.takes_scaled_copies(kind, plan, backward) for backward in (False, True)] == expected
 
 
-@pytest.mark.parametrize("settings", [{"layer_norm": "separate"}, {"features": ["state_mask"]}])
-def test_a_backward_pass_that_rereads_the_gate_gradients_keeps_tf32(settings, products, monkeypatch):  # noqa: F811
+def test_the_backward_pass_of_a_norm_keeps_tf32(products, monkeypatch):  # noqa: F811
     monkeypatch.setattr(runner, "NARROWEST_SCALED", 8)
-    case = Case("tf32", 16, inputs=24, **settings)
+    case = Case("tf32", 16, inputs=24, layer_norm="separate")
     case.check("streamed", plan=large_plan(case))
     assert [products["project", backward][1].operand_format for backward in (False, True)] == ["fp16x1", "tf32"]

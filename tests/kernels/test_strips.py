@@ -39,6 +39,20 @@ def test_each_strip_finds_its_rows_and_units(precision, hidden, device):
     case.check("streamed", plan=plan_for(case, device, (64, 64), (64, 64)))
 
 
+@pytest.mark.parametrize(
+    ("precision", "hidden", "rows", "steps", "form"),
+    [
+        ("fp16", 40, 11, 2, "separate"),
+        *compiled([("bf16", 136, 270, 3, "separate"), ("tf32", 196, 270, 2, "joint"), ("fp16", 134, 140, 1, "joint")]),
+    ],
+)
+def test_layer_norm(precision, hidden, rows, steps, form, device, monkeypatch):
+    case, large = Case(precision, hidden, rows, steps, 20, layer_norm=form), rows > 128
+    monkeypatch.setattr(dispatch, "properties_of", lambda _: device._replace(sms=4))
+    tiles, shared = [(128, 64) if large else (64, 64)] * 2, large and steps > 1
+    case.check("streamed", plan=plan_for(case, device, *tiles, split=shared, multi_tile=shared))
+
+
 def test_one_step_has_two_backward_launches(device, launches):
     case = Case("fp16", 40, rows=27, steps=1, inputs=20)
     case.check("streamed", plan=plan_for(case, device, (64, 64), (64, 64)))

@@ -291,7 +291,8 @@ def run_rows(call: Tiles, scratch: Scratch, tile: Tile, epoch: Tile, S: tl.const
             for unit in tl.range(first, S.padded_hidden, stride, disable_licm=True):
                 corner = (tile, tl.cast(unit, tl.int32))
                 if S.backward and S.norms and phase == 1:
-                    norm_backward_phase(call, scratch, whole_tile(batch, corner, S), step, S)
+                    for i in range(strip_count(S)):
+                        norm_backward_phase(call, scratch, strip_coords(batch, corner, i, S), step, S)
                 else:
                     run_phase(phase, call, scratch, corner, step, S)
     return epoch

@@ -152,18 +152,19 @@ class Backward(Pass):
         buffers = self.buffers(gates, saved, d_output, d_h_n, d_hx)
         self.recurrence.run(batch, buffers, weights)
         d_x = d_gains = d_weights = None
-        if self.scaled is not None:
-            d_x, d_weights = self.scaled(d_gates, saved, layer.x, weights.w_ih)
         if self.norm_gradients is not None:
             d_gains, d_biases = self.norm_gradients(d_gates, saved, weights)
         if self.recurrence.finish is not None:
             self.recurrence.finish(batch, buffers, weights)
-        if self.weight_gradients is not None:
+        slots, options = self.slots, self.options
+        d_mask = mask_gradient(d_gates, saved, weights, slots, layer, options) if wanted.mask else None
+        if self.scaled is not None:  # it overwrites the gates' slots
+            d_x, d_weights = self.scaled(d_gates, saved, layer.x, weights.w_ih)
+        elif self.weight_gradients is not None:
             d_weights = self.weight_gradients(d_gates, saved, layer, batch)
             if d_gains is not None:  # the biases come after the norms, so their gradients are not the products'
                 directions, _, gates_of_all = d_gains.shape
                 d_weights.view(directions, -1, gates_of_all)[:, -2:].copy_(d_biases)
-        slots, options = self.slots, self.options
         gradients = (
             d_x if self.input_gradient is None else self.input_gradient(d_gates, layer.x, weights.w_ih),
             d_hx if wanted.hx else None,
@@ -171,7 +172,7 @@ class Backward(Pass):
             control_gradient(d_gates, slots.d_scale, layer.scale, layer, options) if wanted.scale else None,
             d_weights,
             restored_gradient(d_gates, slots, layer, options) if wanted.restored else None,
-            mask_gradient(d_gates, saved, weights, slots, layer, options) if wanted.mask else None,
+            d_mask,
             dense_copy(d_gains, weights.gain_hh[0].dtype) if wanted.gains and d_gains is not None else None,
         )
         return record(Gradients, gradients)

@@ -114,12 +114,9 @@ def working_registers(engine: str, variant: Variant, tiling: Tiling, backward: b
         padded = padded_hidden(engine, variant.hidden, tiling)
         words = padded * tiling.block_b * operand_bytes(engine, variant, tiling, backward) // (128 * tiling.k_warps)
         registers += (3 if backward else 1) * words
-        if norms:  # a pointer and a word for each share that a thread receives
-            registers += (
-                4
-                * cdiv(next_power_of_2(padded // tiling.block_h) * min(elements, 4), tiling.block_h)
-                * cdiv(elements, 4)
-            )
+        if norms:  # a row's shares are spread over its threads, and each takes a pointer and a word
+            threads_of_a_row, rows_held = tiling.block_h // min(elements, 4), cdiv(elements, 4)
+            registers += 4 * rows_held * cdiv(next_power_of_2(padded // tiling.block_h), threads_of_a_row)
         if is_fp16x1(engine, variant, tiling, backward):  # and a scale for each vector
             registers += 8 + 3 * min(elements, 4) + words // 4 * (2 if backward and not variant.reset_after else 1)
     return registers
@@ -185,7 +182,7 @@ def safe_warps(warps: int, device: DeviceProperties) -> int:
 
 def has_strips(variant: Variant, tiling: Tiling, arch: int) -> bool:
     """Whether `streamed` computes the gates of such a tile in strips, which `kernels.strips` describes."""
-    return arch == 90 and tiling.block_b == 16 * tiling.warps and tiling.block_h >= 32 and not variant.norm
+    return arch == 90 and tiling.block_b == 16 * tiling.warps and tiling.block_h >= 32
 
 
 def hopper_shapes(problem: Problem, backward: bool) -> list[tuple[int, int, int]]:
@@ -194,11 +191,13 @@ def hopper_shapes(problem: Problem, backward: bool) -> list[tuple[int, int, int]
     two_terms = operand_format("streamed", variant, backward) == "tf32x2"
     # Backward has one sum for each unit, and forward three. The widest tile leaves room only for the plainest gates.
     widest = (
-        variant.itemsize == 2 and variant.hidden % 8 == 0 and not variant.stored("decay", "scale", "restored", "mask")
+        variant.itemsize == 2
+        and variant.hidden % 8 == 0
+        and not variant.stored("decay", "scale", "restored", "mask", "gain_hh")
     )
     wide = [(128, 256, 8)] * widest + [(128, 128, 8)] if backward else []
     if not is_one_step(problem):
-        return [] if two_terms or variant.norm else [*wide, (128, 64, 8), (64, 64, 4)]
+        return [] if two_terms else [*wide, (128, 64, 8), (64, 64, 4)]
     # Where each SM gets several programs, one multiplies while another computes its gates.
     narrow = [(64, 16 if variant.hidden <= 16 else 32, 4)] * (problem.batch > 16384 or variant.hidden % 8 > 0)
     controlled = variant.stored("lengths", "resets", "scale", "mask")
