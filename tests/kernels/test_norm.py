@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from tritongru.fallback import reference
 from tritongru.launch import recurrence
+from tritongru.tuning import selfcheck
 
 from .harness import ENGINES, FEATURES, PRECISIONS, SIZES, Case, compiled, same_bits
 from .test_groups import Grouped
@@ -134,7 +136,15 @@ def test_a_tiny_state_under_a_tiny_epsilon():
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize(("hidden", "inputs"), [(1, 1), (6, 3)])
-def test_the_check_on_first_use_passes(first_use_check, form, hidden, inputs):
+def test_the_check_on_first_use_passes(first_use_check, form):
     """Even where the norm of so few values is nearly a step function."""
-    Case("bf16", hidden, 2, 2, inputs, layer_norm=form, features=["resets", "state_mask"]).ours("resident")
+    Case("bf16", 1, 2, 2, inputs=1, layer_norm=form, features=["resets", "state_mask"]).ours("resident")
+
+
+@pytest.mark.parametrize(("hidden", "narrow"), [(15, 3), (13, 13)])
+def test_the_check_gives_each_unit_as_many_copies(first_use_check, hidden, narrow, monkeypatch):
+    widths, scan = set(), reference.scan
+    monkeypatch.setattr(selfcheck, "NARROW", 8)
+    monkeypatch.setattr(reference, "scan", lambda layer, *rest: widths.add(layer.hidden) or scan(layer, *rest))
+    Case("fp32", hidden, 1, 1, inputs=11, layer_norm="separate", features=["state_mask"]).ours("streamed")
+    assert widths == {narrow}
