@@ -66,7 +66,30 @@ def test_each_stage_is_used_three_times(reset_after, launches, at_once):
 @pytest.mark.parametrize("precision", ["bf16", "tf32", "fp32"])
 def test_operand_formats(precision, launches, at_once):
     at_once(1)
-    check(Case(precision, 130, rows=2, steps=2, reset_after=precision != "tf32"), launches, cluster=6)
+    check(Case(precision, 130, rows=2, steps=2, reset_after=precision != "tf32"), launches, cluster=6, block_k=16)
+
+
+@pytest.mark.parametrize(
+    ("rows", "steps", "block_h", "settings"),
+    [
+        (2, 3, 64, {}),
+        (2, 2, 64, {"reset_after": False}),
+        *compiled(
+            [
+                (3, 7, 16, {"reset_after": False, "bidirectional": True}),
+                (5, 7, 32, {"layer_norm": "separate"}),
+                (8, 7, 64, {"features": FEATURES}),
+            ]
+        ),
+    ],
+)
+def test_scales_travel_with_one_fp16_term(rows, steps, block_h, settings, launches, at_once):
+    """Each group of units has gradients of another size, so a scale that met the wrong values would show."""
+    at_once(2 if settings.get("bidirectional") else 1)
+    case = Case("tf32", 200, rows, steps, **settings)
+    case.d_output *= 2.0 ** (torch.arange(case.d_output.shape[-1], device=DEVICE) // 16 % 5)
+    check(case, launches, block_h=block_h, block_k=32)
+    assert {spec.operand_format for spec in launches} == {"fp16x1"}
 
 
 @pytest.mark.parametrize(("form", "precision", "cluster"), [("separate", "fp16", 3), ("joint", "tf32", 6)])
@@ -96,11 +119,11 @@ def test_rows_spread_over_the_clusters_that_fit(rows, fit, clusters, at_once, la
     assert grids[-1] == (clusters, 1, 1)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "tf32"])
-def test_both_exchanges_give_the_same_bits(precision, at_once):
+@pytest.mark.parametrize(("precision", "hidden", "block_k"), [("fp16", 130, 32), ("tf32", 130, 16), ("tf32", 200, 32)])
+def test_both_exchanges_give_the_same_bits(precision, hidden, block_k, at_once):
     at_once(1)
-    case = Case(precision, 130, rows=3, steps=2, features=["packed"])
-    plan = cluster_plan(case, block_h=64)
+    case = Case(precision, hidden, rows=3, steps=2, features=["packed"])
+    plan = cluster_plan(case, block_h=64, block_k=block_k)
     assert same_bits(case.ours("sharded", plan=plan), case.ours("sharded", plan=plan, cluster=0))
 
 

@@ -6,8 +6,9 @@ The grid is (clusters * their size, 1, directions). The rows are dealt evenly to
 travel, so a host that has SMs to spare launches more clusters.
 
 Each program has a *mailbox* in shared memory, with two stages that the steps use in turn. A stage is laid out like one
-of the exchange buffer's. A program stores its units into every mailbox of the cluster, its own included. Each store
-counts its bytes on an mbarrier beside that mailbox, on which the mailbox's owner waits. The contract:
+of the exchange buffer's, but for the order of any scales. A program stores its units into every mailbox of the cluster,
+its own included. Each store counts its bytes on an mbarrier beside that mailbox, on which the mailbox's owner waits.
+The contract:
 - The mailbox lies past all shared memory that Triton has allocated. Triton's barrier analysis does not see it.
 - Nothing is sent before a cluster barrier has shown that every program runs and has initialised its mbarriers.
 - A phase of an mbarrier takes one arrival, with which the owner announces the bytes. They may land before that.
@@ -37,6 +38,8 @@ from .dialect import (
 )
 from .records import Batch
 
+SCALE_GROUP = 16  # in the fp16x1 format, the units that share a scale: those of the smallest shard
+GROUP = tl.constexpr(SCALE_GROUP)
 HEADER = tl.constexpr(128)  # bytes before the stages, which hold the mbarriers
 
 
@@ -70,6 +73,20 @@ def mbarrier_offset(operand: int, S: Spec) -> int:
 @triton.constexpr_function
 def operands_of_product(first: int, S: Spec) -> int:
     return S.operands + 1 - products_per_step(S) if first == 0 else 1
+
+
+@triton.constexpr_function
+def scale_pitch(S: Spec) -> int:
+    """A mailbox has its scales as (row, group), so that a program's travel together. Padding avoids bank conflicts."""
+    return S.padded_hidden // SCALE_GROUP + 4
+
+
+@triton.constexpr_function
+def bytes_per_row(first: int, itemsize: int, S: Spec) -> int:
+    """That arrive for the product that starts at operand `first`. Operands sent together share their scales."""
+    operands = operands_of_product(first, S)
+    scale_sets = 0 if S.operand_format != "fp16x1" else 1 if S.reset_after else operands
+    return S.padded_hidden * (operands * itemsize) + scale_sets * 4 * S.padded_hidden // SCALE_GROUP
 
 
 @triton.constexpr_function
@@ -132,7 +149,7 @@ def send(box: Mailbox, FIRST: tl.constexpr, offsets: Tile, words: Tiles, DTYPE: 
 @jit
 def wait(box: Mailbox, FIRST: tl.constexpr, DTYPE: tl.constexpr, S: tl.constexpr) -> None:
     """For the operands of the product that starts at operand FIRST. It also waits for all earlier global loads."""
-    ROW_BYTES: tl.constexpr = operands_of_product(FIRST, S) * S.padded_hidden * DTYPE.primitive_bitwidth // 8
+    ROW_BYTES: tl.constexpr = bytes_per_row(FIRST, DTYPE.primitive_bitwidth // 8, S)
     wait_for_bytes(box.mbarriers + mbarrier_offset(FIRST, S), box.parity, box.rows * ROW_BYTES)
 
 
@@ -150,6 +167,37 @@ def receive(
     ITEMSIZE: tl.constexpr = DTYPE.primitive_bitwidth // 8
     spare = gl.maximum(offsets // S.block_k % S.block_b - (box.rows - 1), 0)
     return load_mailbox(box.data + (offsets - spare * S.block_k) * ITEMSIZE, COUNT, STRIDE, DTYPE, S.block_k // 4)
+
+
+@jit
+def scale_address(box: Mailbox, OPERAND: tl.constexpr, group: Tile, row: Tile, S: tl.constexpr) -> Tile:
+    START: tl.constexpr = 2 * S.operands * S.padded_hidden * S.block_b
+    gl.static_assert(
+        START + 4 * (OPERAND + 1) * S.block_b * scale_pitch(S) <= stage_bytes(S), "the mailbox is too small"
+    )
+    return box.data + START + ((OPERAND * S.block_b + row) * scale_pitch(S) + group) * 4
+
+
+@jit
+def send_scales(box: Mailbox, OPERAND: tl.constexpr, words: Tile, place: Tiles, S: tl.constexpr) -> None:
+    """`place` is (group, peer, row). The threads that hold a group's scale each store it in one peer."""
+    group, peer, row = place
+    gl.static_assert(peer.shape[1] >= S.cluster, "each peer needs a thread")
+    wanted, mbarrier = (peer < S.cluster) & (row < box.rows), box.mbarriers + mbarrier_offset(OPERAND, S)
+    store_to_peers(scale_address(box, OPERAND, group, row, S), wanted, words, mbarrier, gl.minimum(peer, S.cluster - 1))
+
+
+@jit
+def receive_scales(
+    box: Mailbox, FIRST: tl.constexpr, SETS: tl.constexpr, group: Tile, row: Tile, S: tl.constexpr
+) -> Tiles:
+    """For each chunk that `receive` has returned. `group` is that of each element of the first chunk."""
+    CHUNK: tl.constexpr = S.k_warps * S.block_k
+    scales = ()  # type: Tiles
+    for i in gl.static_range(SETS):
+        at = scale_address(box, FIRST + i, group, gl.minimum(row, box.rows - 1), S)
+        scales = scales + load_mailbox(at, S.padded_hidden // CHUNK, CHUNK // GROUP, gl.float32, S.block_k // 4, True)
+    return scales
 
 
 @jit

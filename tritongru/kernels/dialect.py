@@ -173,14 +173,22 @@ else:
 
     @jit
     def load_mailbox(
-        addresses: Tile, COUNT: tl.constexpr, STRIDE: tl.constexpr, DTYPE: tl.constexpr, VECTOR: tl.constexpr
+        addresses: Tile,
+        COUNT: tl.constexpr,
+        STRIDE: tl.constexpr,
+        DTYPE: tl.constexpr,
+        VECTOR: tl.constexpr,
+        REPEATED: tl.constexpr = False,
     ) -> Tiles:
-        """The COUNT tiles that lie STRIDE elements apart in this program's shared memory."""
+        """The COUNT tiles that lie STRIDE elements apart in this program's shared memory.
+
+        A thread holds a run of VECTOR neighbours along axis 1. REPEATED says that they all have the same address.
+        """
         WIDTH: tl.constexpr = DTYPE.primitive_bitwidth
         RUNS: tl.constexpr = ptx.runs_held(gl.to_linear_layout(addresses.type.layout, addresses.shape), VECTOR)
         gl.static_assert(RUNS == 1, "a thread must hold one run of axis 1, in order")
         return gl.inline_asm_elementwise(
-            ptx.load_mailbox(COUNT, STRIDE, VECTOR, WIDTH),
+            ptx.load_mailbox(COUNT, STRIDE, VECTOR, WIDTH, REPEATED),
             ptx.constraints(COUNT * VECTOR * WIDTH // 32, VECTOR),
             [addresses],
             ptx.poll_dtypes(DTYPE, COUNT, None, 0),

@@ -315,10 +315,10 @@ def sharded_gru(
 
 
 @jit
-def cluster_gru(batch: Batch, buffers: Buffers, weights: Weights, S: tl.constexpr) -> None:
+def cluster_gru(batch: Batch, buffers: Buffers, weights: Weights, row_peaks: Tiles, S: tl.constexpr) -> None:
     """All steps of `sharded`, where the programs that share rows are a thread-block cluster."""
     mailbox = cluster.initialise(batch, S)
-    w, weight_peaks, bias = load_weights(weights, gl.program_id(2), S)
+    w, weight_peaks, bias = load_weights(weights, gl.program_id(2), S, row_peaks)
     p = Program(batch, buffers, w, bias)
     partials = sharded.allocate_partials(weight_peaks, S)
     coords = tile_coords(batch, gl.program_id(2), 0, gl.to_tensor(0), batch.steps, S)

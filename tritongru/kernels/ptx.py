@@ -192,11 +192,16 @@ def wait_for_bytes() -> str:
 
 
 @triton.constexpr_function
-def load_mailbox(count: int, stride: int, vector: int, width: int) -> str:
-    """Each thread reads `count` vectors of `width`-bit elements, which lie `stride` elements apart."""
+def load_mailbox(count: int, stride: int, vector: int, width: int, repeated: bool) -> str:
+    """Each thread reads `count` vectors of `width`-bit elements, which lie `stride` elements apart.
+
+    If `repeated`, it reads only a vector's first word, and copies that to the other places.
+    """
     words = vector * width // 32
+    loaded = 1 if repeated else words
     text = f"{{ .reg .b32 at; mov.b32 at, ${count * words};\n"
     for i in range(count):
-        registers = ", ".join([f"${i * words + j}" for j in range(words)])
-        text += f"ld.shared{vector_of(words)}.b32 {{{registers}}}, [at + {i * stride * width // 8}];\n"
+        registers = ", ".join([f"${i * words + j}" for j in range(loaded)])
+        text += f"ld.shared{vector_of(loaded)}.b32 {{{registers}}}, [at + {i * stride * width // 8}];\n"
+        text += "".join([f"mov.b32 ${i * words + j}, ${i * words};\n" for j in range(loaded, words)])
     return text + "}"

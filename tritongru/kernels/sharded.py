@@ -24,13 +24,11 @@ import triton
 import triton.language as tl
 
 from . import cluster
+from .cluster import GROUP, SCALE_GROUP
 from .dialect import Spec, Tile, Tiles, barrier, gl, jit, poll, prefetch, store_relaxed
 from .fragments import arrival_layout, chunks, in_unit_order, indices
 from .operands import operand_dtype, to_operand
 from .scaling import fp16_terms, invert, peak_of, scale_for, unscale, weight_inverses
-
-SCALE_GROUP = 16  # the units of the smallest shard
-GROUP = tl.constexpr(SCALE_GROUP)
 
 
 class Partials(NamedTuple):
@@ -72,7 +70,8 @@ def is_scaled(S: Spec) -> bool:
 def shares_offset(S: Spec) -> int:
     """The elements of a stage's operands and scales. Operands that are always sent together share their scales."""
     scale_sets = 0 if S.operand_format != "fp16x1" else 1 if S.reset_after else S.operands
-    return S.operands * operand_size(S) + scale_sets * 2 * operand_size(S) // SCALE_GROUP
+    per_row = cluster.scale_pitch(S) if S.cluster else S.padded_hidden // SCALE_GROUP
+    return S.operands * operand_size(S) + scale_sets * 2 * S.block_b * per_row
 
 
 @triton.constexpr_function
@@ -162,11 +161,11 @@ def own_words(start: Tile, S: tl.constexpr) -> Tile:
 
 
 @triton.constexpr_function
-def group_layout(S: Spec) -> Any:
-    """`tile_layout` as (group, unit in the group, row)."""
+def group_layout(S: Spec, by_thread: bool = False) -> Any:
+    """`tile_layout` as (group, unit in the group, row), or with one element for each thread of a group."""
     held = units_held(S)
     threads = [S.block_h // SCALE_GROUP, SCALE_GROUP // held, 32 * held // S.block_h]
-    return gl.BlockedLayout([1, held, 1], threads, [1, 1, S.warps], [1, 0, 2])
+    return gl.BlockedLayout([1, 1 if by_thread else held, 1], threads, [1, 1, S.warps], [1, 0, 2])
 
 
 @jit
@@ -224,7 +223,14 @@ def scale_groups(stage: Stage, FIRST: tl.constexpr, values: Tiles, S: tl.constex
         value = gl.reshape(value, [S.block_h // GROUP, GROUP, S.block_b])
         grouped = grouped + (gl.convert_layout(value, group_layout(S), assert_trivial=True),)
     scale, inverse = scale_for(peak_of(grouped)[:, None, :])
-    store_relaxed(own_scales(stage.exchange, FIRST, S), inverse.to(gl.uint32, bitcast=True))
+    words = inverse.to(gl.uint32, bitcast=True)
+    if S.cluster:
+        GROUPS: tl.constexpr = S.block_h // GROUP
+        group, peer, row = indices(GROUPS, GROUP // units_held(S), S.block_b, group_layout(S, True))
+        words = gl.convert_layout(words, group_layout(S, True), assert_trivial=True)
+        cluster.send_scales(stage.exchange, FIRST, words, (cluster.shard(S) * GROUPS + group, peer, row), S)
+    else:
+        store_relaxed(own_scales(stage.exchange, FIRST, S), words)
     for i in gl.static_range(len(values)):
         scaled = scaled + (grouped[i] * scale,)
     return scaled
@@ -271,9 +277,14 @@ def receive(stage: Stage, FIRST: tl.constexpr, COUNT: tl.constexpr, S: tl.conste
     received = ()  # type: Tiles
     if S.operand_format == "fp16x1":
         SCALES: tl.constexpr = chunks(S) if S.reset_after else TILES
-        scales_at = scale_pointers(stage.exchange, FIRST, (k_warp * S.block_k + k) // GROUP, row, S)
-        tiles = poll(stage.exchange + offsets, TILES, STRIDE, S.block_k // 4, scales_at, SCALES, STRIDE // GROUP)
-        inverses = tiles[TILES:]
+        group = (k_warp * S.block_k + k) // GROUP
+        if S.cluster:
+            tiles = cluster.receive(stage.exchange, FIRST, offsets, TILES, gl.float16, S)
+            inverses = cluster.receive_scales(stage.exchange, FIRST, SCALES // chunks(S), group, row, S)
+        else:
+            scales_at = scale_pointers(stage.exchange, FIRST, group, row, S)
+            tiles = poll(stage.exchange + offsets, TILES, STRIDE, S.block_k // 4, scales_at, SCALES, STRIDE // GROUP)
+            inverses = tiles[TILES:]
         inverse = peak_of(inverses)[:, None, :]
         stage.partials.state_inverse.store(inverse)
         for i in gl.static_range(TILES):

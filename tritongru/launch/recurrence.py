@@ -40,9 +40,10 @@ class Recurrence:
                 self.finish = lambda *arguments: product.launch(product_grid, *arguments, None)
                 self.kernel, self.grid = runner.gate_gradients, all_tiles(runner.gate_gradients.spec, rows)
             return
+        self.scaled = self.spec.operand_format == "fp16x1"
         if tiling.cluster:
             self.grid = (cluster_count(variant, rows, tiling, runner.properties), 1, variant.scans)
-            self.needs_scratch = False
+            self.needs_scratch = True  # at most the weights' peaks
             return
         self.grid = grid(plan.engine, variant, rows, tiling, runner.properties)
         if plan.engine == "streamed":  # a program's row tiles share its scratch memory. A check gives it at least two.
@@ -57,7 +58,6 @@ class Recurrence:
             self.directions = (None,) if self.grid[2] == variant.scans else range(0, variant.scans, self.grid[2])
             self.step_size = self.tiles * stage_size(self.spec)  # the elements that all programs hand on in one step
             self.unnormalised_size = self.tiles * tiling.block_b * row_size(self.spec)  # for `streamed`
-            self.scaled = self.spec.operand_format == "fp16x1"
             self.exchange_dtype = torch.float16 if self.scaled else self.dtype
             self.one_step = plan.one_step
             self.packer = runner.packing(self.spec) if plan.engine == "streamed" and packs_weights(self.spec) else None
@@ -69,6 +69,9 @@ class Recurrence:
     def run(self, batch: Batch, buffers: Buffers, weights: Weights) -> None:
         if not self.needs_scratch:
             return self.kernel.launch(self.grid, batch, buffers, weights)
+        peaks = tuple(torch.linalg.vector_norm(w, torch.inf, 1) for w in weights.w_hh) if self.scaled else None
+        if self.spec.cluster:
+            return self.kernel.launch(self.grid, batch, buffers, weights, peaks)
         like = buffers.gates.data
         counters = like.new_zeros(self.tiles, dtype=torch.int64) if self.spec.split else None
         if self.one_step:
@@ -88,7 +91,6 @@ class Recurrence:
             return self.kernel.launch(self.grid, batch, buffers, weights, scratch)
         # Each step sends into the next slot, and backward has a dead step after its last.
         exchange = like.new_empty((self.chunk + 1 + self.spec.backward) * self.step_size, dtype=self.exchange_dtype)
-        peaks = tuple(torch.linalg.vector_norm(w, torch.inf, 1) for w in weights.w_hh) if self.scaled else None
         words = exchange.view(torch.int32)
         for direction in self.directions:
             scratch = record(Scratch, (exchange, carry, None, peaks, direction, None))

@@ -78,8 +78,10 @@ def wait_for_bytes(mbarrier: Any, parity: Any, count: Any) -> None:
     mailbox.phases[at] += 1
 
 
-def load_mailbox(addresses: Any, count: int, stride: int, dtype: Any, vector: int) -> tuple[Any, ...]:
+def load_mailbox(
+    addresses: Any, count: int, stride: int, dtype: Any, vector: int, repeated: bool = False
+) -> tuple[Any, ...]:
     blank = tl.full(addresses.shape, 0, dtype)
     elements = me().mailbox.words.view(patches.values_of(blank).dtype)
     first = patches.values_of(addresses) // elements.itemsize
-    return tuple(patches.with_values(blank, elements[first + i * stride]) for i in range(count))
+    return tuple(patches.with_values(blank, elements[first + i * int(stride)]) for i in range(count))

@@ -5,14 +5,17 @@ from collections.abc import Iterator
 
 from .devices import DeviceProperties
 from .problem import Problem, Tiling, Variant
-from .tilings import cdiv, fit_weights, operand_count, padded_hidden
+from .tilings import cdiv, fit_weights, operand_count, operand_format, padded_hidden
 
 # Up to 128 one SM holds the weights in 16 bits. Above 512 they outgrow the registers of the largest cluster.
 HIDDEN = range(129, 513)
 
 
 def mailbox_bytes(variant: Variant, tiling: Tiling, backward: bool) -> int:
-    """The shared memory that `kernels.cluster` needs: a header, and two stages of operands and LayerNorm's shares."""
+    """The shared memory that `kernels.cluster` needs: a header, and two stages of operands and LayerNorm's shares.
+
+    Scaled fp16 operands and their scales fit in the room of fp32 ones.
+    """
     if not tiling.cluster:
         return 0
     elements = operand_count(variant, backward) * padded_hidden("sharded", variant.hidden, tiling) * tiling.block_b
@@ -31,8 +34,8 @@ def cluster_tilings(problem: Problem, backward: bool, device: DeviceProperties) 
         return
     # In these shapes no two warps hold the same element, and no thread holds two rows.
     shapes = [(16, 4, 4), (32, 8, 8), (32, 8, 4), (64, 8, 8), (64, 8, 4), (64, 8, 2)]
-    # An fp32 layer keeps to `block_k=16`. At 32 it would take the fp16x1 format, whose scales a mailbox does not hold.
-    for (block_h, warps, k_warps), block_k in itertools.product(shapes, (32, 16) if variant.itemsize == 2 else (16,)):
+    halves = variant.itemsize == 2 or operand_format("sharded", variant, backward) == "tf32"
+    for (block_h, warps, k_warps), block_k in itertools.product(shapes, (32, 16) if halves else (16,)):
         tiling = Tiling(8, block_h, block_k, warps, k_warps, prefetch_depth=4)
         size, ragged = divmod(padded_hidden("sharded", variant.hidden, tiling), block_h)
         if not ragged and device.clusters_at_once(size):
