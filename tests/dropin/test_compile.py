@@ -1,14 +1,18 @@
 """`torch.compile`."""
 
+import contextlib
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.export import export
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import tritongru
 from tritongru.core.layer import ARGUMENTS
+from tritongru.core.state import state as process
 
 from ..support import DEVICE
 from .support import (
@@ -160,6 +164,16 @@ def test_compiled_dropout_and_zoneout_follow_the_random_state(allow_rnn, launche
         results.append(outcome(module, x, call=call))
     assert_identical(*results)
     assert launches.passes == ([FORWARD] * 2 + [BACKWARD] * 2) * 2
+
+
+@pytest.mark.parametrize("counted", [False, True])
+def test_the_check_on_first_use_runs_under_a_dispatch_mode(counted, first_use_check):
+    """A compiled graph's first run is under one, as is any call that the flop counter sees."""
+    module, x = Functional(make()), sequence(2)
+    with FlopCounterMode(display=False) if counted else contextlib.nullcontext():
+        found = (module if counted else compiled(module, "aot_eager")[0])(x)
+    assert [runner.checked for runner in process.runners.values()] == [True] and not process.disabled
+    assert_identical(found, module(x))
 
 
 def test_compiled_autograd(launches):

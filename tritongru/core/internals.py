@@ -29,6 +29,7 @@ on_gpu: Callable[[int], contextlib.AbstractContextManager[None]] = torch.cuda._D
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 BACKEND_KEYS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+TRACER_KEY: Any = torch._C._parse_dispatch_key("Tracer")
 
 # What is read at every call, without the Python functions that torch's public names put around it.
 cudnn_enabled = torch._C._get_cudnn_enabled
@@ -143,21 +144,23 @@ def own_dispatch(cls: type[Tensor]) -> str:
 @contextlib.contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
     """For work of our own in the caller's thread: none of the caller's modes, hooks or tracers sees or changes it."""
-    trace = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        with (
-            torch._C.DisableTorchFunction(),
-            _disable_current_modes(),
-            torch.inference_mode(False),  # this also brings autograd back inside an operator's body
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-            torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False),
-            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-        ):
-            yield
-    finally:
-        torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
+    # A dispatch mode calls an operator with the tracer's key excluded, and then torch refuses to set a tracing state.
+    with torch._C._SetExcludeDispatchKeyGuard(TRACER_KEY, False):
+        trace = torch._C._get_tracing_state()
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        try:
+            with (
+                torch._C.DisableTorchFunction(),
+                _disable_current_modes(),
+                torch.inference_mode(False),  # this also brings autograd back inside an operator's body
+                torch.no_grad(),
+                torch.autocast("cpu", enabled=False),
+                torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False),
+                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+            ):
+                yield
+        finally:
+            torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
 
 
 def run_composite(operator: Any, arguments: Sequence[Any]) -> Any:
