@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.testing import assert_close
 
 import tritongru
+from tritongru.core.state import state
 
 from ..support import DEVICE
 
@@ -103,6 +104,13 @@ def test_each_members_gradients_through_a_norm(norm, batched, launches):
     found = [mapping(gradients, model.dims)(*model.arguments) for mapping in (vmap, looped)]
     assert_close(*found, rtol=1e-4, atol=1e-4)
     assert [spec.groups for spec in launches if spec.backward] == [MEMBERS]
+
+
+def test_the_check_on_first_use_runs_under_grad(first_use_check):
+    module, x = tritongru.GRU(3, 4, device=DEVICE), randn(MEMBERS, T, B, 3)
+    gradient = grad(lambda x: module(x)[0].sum())
+    assert_close(vmap(gradient)(x), torch.stack([gradient(own) for own in x]))
+    assert {runner.checked for runner in state.runners.values()} == {True} and not state.disabled
 
 
 @pytest.mark.parametrize("randomness", ["same", "different"])

@@ -144,6 +144,7 @@ def own_dispatch(cls: type[Tensor]) -> str:
 @contextlib.contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
     """For work of our own in the caller's thread: none of the caller's modes, hooks or tracers sees or changes it."""
+    plain_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     # A dispatch mode calls an operator with the tracer's key excluded, and then torch refuses to set a tracing state.
     with torch._C._SetExcludeDispatchKeyGuard(TRACER_KEY, False):
         trace = torch._C._get_tracing_state()
@@ -156,7 +157,7 @@ def isolated(device: torch.device) -> Iterator[None]:
                 torch.no_grad(),
                 torch.autocast("cpu", enabled=False),
                 torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False),
-                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+                plain_hooks if saved_tensor_hooks(True) else contextlib.nullcontext(),  # torch.func.grad forbids any
             ):
                 yield
         finally:
