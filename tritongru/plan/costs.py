@@ -40,7 +40,7 @@ STREAMED_TWO_TERMS = 2.3  # the cost of a tile that `tl.dot` takes as two TF32 t
 STREAMED_OVERHEAD = 1.65  # the same model's steps over these terms, which leave out layout conversions: 1.1 to 2.1
 RESIDENT_LOADING = 3  # the same model's time to bring a program's weights into registers, over that of reading them
 STRIP_CYCLES = (0.75, 0.9)  # for the gates of one element of a tile in strips, in inference and training: the same
-PIPELINE_STAGE = 560  # the least time of a product's iteration, with three stages: the same
+PIPELINE_STAGE = 290  # the barriers and addresses of a product's iteration, during which no load leaves: the same
 L2_BYTES = 25 * 2**20  # in each partition of an H100's L2: one of its constants
 LAUNCH = 8000  # one more launch or fill: an estimate, 4.5 us
 
@@ -50,10 +50,11 @@ def strips_product(variant: Variant, tiling: Tiling, backward: bool, programs: i
     iterations, count = cdiv(variant.hidden, tiling.block_k), operand_count(variant, backward)
     row = iterations * tiling.block_k * variant.itemsize
     operands, weights = count * tiling.block_b * row, 3 * tiling.block_h * row
-    reading = (operands + weights) / min(SM_BYTES_PER_CYCLE, GPU_BYTES_PER_CYCLE / programs)
+    alone = (operands + weights) / SM_BYTES_PER_CYCLE + PIPELINE_STAGE * iterations * count
+    together = (operands + weights) * programs / GPU_BYTES_PER_CYCLE
     in_flight = operands * programs / sharers  # if L2 cannot hold two steps' worth, each tile rereads them from DRAM
     rereading = in_flight / DRAM_BYTES_PER_CYCLE * (2 * in_flight > L2_BYTES)
-    return STEP + 3 * L2_LATENCY + max(reading, rereading, PIPELINE_STAGE * iterations * count)
+    return STEP + 3 * L2_LATENCY + max(alone, together, rereading)
 
 
 def strips_cost(problem: Problem, tiling: Tiling, backward: bool, device: DeviceProperties) -> float:

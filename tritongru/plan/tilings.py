@@ -13,6 +13,7 @@ from .problem import Problem, Tiling, Variant
 FP32_FORWARD_LIMIT = 192
 
 REGISTERS = 255  # a thread's limit (CUDA programming guide, compute capabilities)
+SMALL_STAGE = 25 * 1024  # bytes below which a product's iteration waits more for its barriers than for L2: cycle model
 WITHOUT_TENSOR_CORES = ("fp32", "fp64")  # the precisions that `streamed` multiplies with scalar instructions
 
 
@@ -197,7 +198,7 @@ def hopper_shapes(problem: Problem, backward: bool) -> list[tuple[int, int, int]
     )
     wide = [(128, 256, 8)] * widest + [(128, 128, 8)] if backward else []
     if not is_one_step(problem):
-        return [] if two_terms else [*wide, (128, 64, 8), (64, 64, 4)]
+        return [] if two_terms else [*wide, (128, 64, 8), (64, 64, 4), (64, 32, 4)]
     # Where each SM gets several programs, one multiplies while another computes its gates.
     narrow = [(64, 16 if variant.hidden <= 16 else 32, 4)] * (problem.batch > 16384 or variant.hidden % 8 > 0)
     controlled = variant.stored("lengths", "resets", "scale", "mask")
@@ -230,6 +231,8 @@ def streamed_tilings(problem: Problem, backward: bool, device: DeviceProperties)
         # A pipeline stage holds a tile of the operand and up to three of the weights, which autocast leaves in fp32.
         stage = (block_b + (1 if backward and strips else 3) * block_h) * block_k
         stage *= variant.itemsize if strips and not one_step else itemsize
+        while strips and not one_step and stage < SMALL_STAGE and variant.hidden > 8 * tiling.block_k:
+            tiling, stage = tiling._replace(block_k=2 * tiling.block_k), 2 * stage
         tiling = tiling._replace(prefetch_depth=3 if 3 * stage <= device.shared_memory else 2)
         yield tiling
         if one_step and (strips or variant.norm or not backward):  # every tile has a program of its own
