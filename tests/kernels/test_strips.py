@@ -32,7 +32,7 @@ def plan_for(case, device, forward=(128, 64), backward=(128, 128), **fields):
     return planner.assemble("streamed", problem, *tilings)
 
 
-# A thread holds 8, 4 and 8 units in these, and the last has no whole vectors.
+# Vectors of 8 units, of 4, and none.
 @pytest.mark.parametrize(("precision", "hidden"), [("fp16", 40), ("bf16", 36), ("fp16", 35)])
 def test_each_strip_finds_its_rows_and_units(precision, hidden, device):
     case = Case(precision, hidden, rows=27, steps=2)
@@ -113,3 +113,11 @@ def test_one_step_with_every_control(device):
 def test_a_batch_that_leaves_sms_idle_is_taken_in_rounds():
     chosen = planner.plan(Problem(variant("fp16", 1024), 9216, 128), KNOWN[90])
     assert chosen.engine == "streamed" and chosen.forward.multi_tile
+
+
+@pytest.mark.parametrize(
+    ("inputs", "hidden", "rows", "one_step"),
+    [(333, 333, 64, True), (333, 333, 8192, False), (513, 512, 8192, False), (39, 512, 65536, True)],
+)
+def test_a_large_step_of_odd_width_takes_the_time_loop(inputs, hidden, rows, one_step):
+    assert planner.plan(Problem(variant("fp16", hidden, inputs), rows, 1), KNOWN[90]).one_step == one_step

@@ -27,8 +27,8 @@ def has_long_vectors(S: Spec) -> bool:
 
 @triton.constexpr_function
 def strip_units(S: Spec) -> int:
-    """A vector for each of a row's four threads. Rows without vectors are read in longer runs, by more threads."""
-    return 32 if has_long_vectors(S) or S.hidden % 4 else 16
+    """A vector for each of a row's four threads."""
+    return 32 if has_long_vectors(S) else 16
 
 
 @triton.constexpr_function
@@ -56,7 +56,7 @@ def within(batch: Batch, corner: Tiles, row: Tile, unit: Tile, S: tl.constexpr) 
     """The coordinates of these rows and units of a tile."""
     row, unit = corner[0] * S.block_b + row, tl.multiple_of(corner[1], tl.constexpr(S.block_h)) + unit
     if S.strips and S.hidden % 4 != 0:  # or the aligned exchange buffer would ask for another layout than all the rest
-        unit = tl.max_contiguous(unit, [1, vector(S.hidden)])
+        unit = tl.multiple_of(unit, [1, vector(S.hidden)])
     return locate(batch, tl.program_id(2), unit, row, tl.cast(0, tl.int32), batch.steps, S)
 
 

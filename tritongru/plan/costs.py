@@ -37,6 +37,7 @@ SCALING = 250  # finding the peaks of fp32 operands that are multiplied in fp16:
 SM_BYTES_PER_CYCLE, GPU_BYTES_PER_CYCLE = 64, 4472  # from L2 to one SM, and to all: the same model's constants
 DRAM_BYTES_PER_CYCLE = 1400  # 2.8 TB/s
 STREAMED_TWO_TERMS = 2.3  # the cost of a tile that `tl.dot` takes as two TF32 terms, over one: from the cycle model
+STREAMED_ROUNDING = 1.5  # the same for a single step's TF32 tiles, which pass through registers to be rounded
 STREAMED_OVERHEAD = 1.65  # the same model's steps over these terms, which leave out layout conversions: 1.1 to 2.1
 RESIDENT_LOADING = 3  # the same model's time to bring a program's weights into registers, over that of reading them
 STRIP_CYCLES = (0.75, 0.9)  # for the gates of one element of a tile in strips, in inference and training: the same
@@ -59,7 +60,9 @@ def strips_product(variant: Variant, tiling: Tiling, backward: bool, programs: i
 
 def strips_cost(problem: Problem, tiling: Tiling, backward: bool, device: DeviceProperties) -> float:
     """Cycles of `streamed`'s time loop, or of its backward pass for one step, where the tiles have strips."""
-    variant, elements = problem.variant, tiling.block_b * tiling.block_h
+    variant = problem.variant
+    # Unless a vector holds 8 units, the gates' loads and stores take twice as long.
+    elements = tiling.block_b * tiling.block_h * (1 if variant.itemsize == 2 and variant.hidden % 8 == 0 else 2)
     row_tiles, slices = cdiv(problem.batch, tiling.block_b), cdiv(variant.hidden, tiling.block_h)
     if is_one_step(problem):
         programs, slots = row_tiles * slices * variant.scans, 11  # that the gates' launch reads and writes
@@ -104,6 +107,8 @@ def cost(engine: str, problem: Problem, tiling: Tiling, backward: bool, device: 
         tile = STREAMED_OVERHEAD * (phases * (STEP + 3 * L2_LATENCY) + max(traffic, multiply) + gates)
         if operand_format(engine, variant, backward) == "tf32x2":
             tile *= STREAMED_TWO_TERMS
+        elif variant.precision == "tf32" and inner > padded:
+            tile *= STREAMED_ROUNDING
         step = cdiv(padded // tiling.block_h, shards) * tile + phases * GRID_BARRIER * tiling.split
         step *= cdiv(groups * shards * directions, device.sms)
         steps = 1 if is_one_step(problem) else problem.steps + backward  # a time loop's backward ends with a dead step

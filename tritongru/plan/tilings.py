@@ -252,9 +252,13 @@ def projects_input(engine: str, variant: Variant, tiling: Tiling) -> bool:
 
 
 def is_one_step(problem: Problem) -> bool:
-    """Whether the forward pass can be the single launch that has no time loop."""
-    variant = problem.variant
-    return problem.steps == 1 and variant.reset_after and not variant.decay_width
+    """Whether the forward pass is the single launch that has no time loop."""
+    variant, rows, steps = problem
+    # That launch loads 16-bit rows of odd width one value at a time. Beyond this much work it takes 35 us by the cycle
+    # model, which repays the launches of cuBLAS and of the time loop, whose operands are padded.
+    odd = sum(width for width in (variant.inputs, variant.hidden) if width * variant.itemsize % 4)
+    slow = odd > 64 and variant.hidden > 128 and variant.scans * rows * variant.hidden * odd > 2**28
+    return steps == 1 and variant.reset_after and not variant.decay_width and not slow
 
 
 def has_large_products(problem: Problem) -> bool:
