@@ -154,7 +154,7 @@ class Backward(Pass):
         d_x = d_gains = d_weights = None
         if self.norm_gradients is not None:
             d_gains, d_biases = self.norm_gradients(d_gates, saved, weights)
-        if self.recurrence.finish is not None:
+        if self.recurrence.finish is not None and (wanted.hx or wanted.restored):  # it writes only those two
             self.recurrence.finish(batch, buffers, weights)
         slots, options = self.slots, self.options
         d_mask = mask_gradient(d_gates, saved, weights, slots, layer, options) if wanted.mask else None
