@@ -11,7 +11,7 @@ from tritongru.runtime import dispatch
 
 from ..support import DEVICE
 from ..variants import variant
-from .harness import FEATURES, Case, compiled
+from .harness import FEATURES, Case, compiled, running_on, same_bits
 from .test_groups import Grouped
 
 EVERYTHING = {"features": [*FEATURES, "reset_state", "state_mask"], "bidirectional": True}
@@ -60,6 +60,19 @@ def test_one_step_has_two_backward_launches(device, launches):
     assert backward == ([False, True] if device.arch == 90 else [False])
 
 
+def test_one_step_skips_the_product_for_a_state_that_needs_no_gradient(device, launches):
+    case = Case("fp16", 40, rows=27, steps=1, inputs=20, features=["update_scale"])
+    plan = plan_for(case, device, (64, 64), (64, 64))
+    expected = case.ours("streamed", plan=plan)
+    launches.clear()
+    with running_on("streamed", "fp16", plan):
+        found = case.evaluate(
+            lambda weights, x, hx, controls: case.call(weights, x, hx.detach(), controls), lambda t: t
+        )
+    assert [spec.strips for spec in launches if spec.backward and spec.engine == "streamed"] == [False]
+    assert same_bits(found | {"hx": expected["hx"]}, expected)
+
+
 @pytest.mark.parametrize(
     ("precision", "hidden", "backward"),
     [
@@ -81,6 +94,13 @@ def test_programs_go_on_to_further_rows(precision, hidden, backward, device, mon
 def test_every_control(precision, hidden, reset_after, device):
     case = Case(precision, hidden, 140, 3, reset_after=reset_after, **EVERYTHING)
     case.check("streamed", plan=plan_for(case, device, backward=(128, 64), split=True))
+
+
+@pytest.mark.compiled
+def test_small_tiles_with_deep_products(device):
+    case = Case("fp16", 520, rows=70, steps=2)
+    block_k = 128 if device.arch == 90 else 64  # other GPUs may lack the shared memory
+    case.check("streamed", plan=plan_for(case, device, (64, 32), (64, 64), split=True), block_k=block_k)
 
 
 @pytest.mark.compiled
