@@ -273,7 +273,7 @@ def check_call(
     else:
         steps, *rows = positions[::-1] if settings.batch_first else positions
         check_steps(steps)
-    expected = settings.layers * directions * (4 if settings.bias else 2) + settings.gain_count
+    expected = settings.layers * directions * ((4 if settings.bias else 2) + GAINS[settings.layer_norm])
     if len(weights) != expected:
         raise RuntimeError(f"Expected {expected} weights for {settings.layers} layer(s), got {len(weights)}")
     for index in range(settings.layers):

@@ -46,11 +46,6 @@ class CallSettings(NamedTuple):
     recurrent_dropout: float = 0.0
     packed: Packing | None = None  # if the input is the data of a PackedSequence
 
-    @property
-    def gain_count(self) -> int:
-        """In the flat list of weights, all gains follow all of torch's weights."""
-        return self.layers * (1 + self.bidirectional) * GAINS[self.layer_norm]
-
     def weights_of(self, layer: int, weights: Sequence[Any]) -> Sequence[Any]:
         """A layer's eight weights in the order of `Layer`'s fields, from a flat list like `nn.GRU`'s."""
         count = (1 + self.bidirectional) * (4 if self.bias else 2)
@@ -60,11 +55,11 @@ class CallSettings(NamedTuple):
         return (*own, *ABSENT[len(own) :])
 
     def gains_of(self, layer: int, weights: Sequence[Any]) -> Sequence[Any]:
-        """A layer's four gains in the order of `Layer`'s fields."""
+        """A layer's four gains in the order of `Layer`'s fields. In the flat list, all gains follow all weights."""
         if self.layer_norm is None:
             return ABSENT[:4]
-        gains, count = weights[-self.gain_count :], self.gain_count // self.layers
-        own = gains[layer * count : (layer + 1) * count]
+        count = (1 + self.bidirectional) * GAINS[self.layer_norm]
+        own = weights[(layer - self.layers) * count :][:count]
         if self.layer_norm == "joint":
             own = (None, own[0], None, *own[1:])
         return (*own, *ABSENT[len(own) : 4])
