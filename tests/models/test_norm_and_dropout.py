@@ -241,6 +241,21 @@ def test_a_packed_batch_takes_its_mask_in_the_caller_s_order(reference_loop):
     assert_close((pad_packed_sequence(output)[0], h_n), from_oracle(module, x, hx, lengths=lengths, state_mask=mask))
 
 
+@pytest.mark.parametrize("engine", ["torch", "resident"])
+def test_the_state_and_mask_of_an_empty_row_reach_no_gradient(engine):
+    module, x, hx, mask = trained(layer_norm="separate"), sequence(2, 2), state(1, 2).detach(), state(1, 2).detach()
+
+    def gradients():
+        with tritongru.use_engine(engine):
+            output, h_n = module(x, hx, lengths=[0, 2], state_mask=mask)
+        torch.testing.assert_close(h_n[:, 0], hx[:, 0], rtol=0, atol=0, equal_nan=True)
+        return torch.autograd.grad(output.sum(), [x, *module.parameters()])
+
+    expected = gradients()
+    hx[:, 0] = mask[:, 0] = torch.nan
+    assert_identical(gradients(), expected)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_repeats_the_dropout_mask(reentrant, launches):
     module, x = make(recurrent_dropout=0.5), sequence()

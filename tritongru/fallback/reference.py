@@ -101,12 +101,13 @@ def scan(layer: Layer, direction: int, options: Options, dtype: torch.dtype) -> 
     decay = None if layer.decay is None else layer.decay.to(dtype)
     scale = None if layer.scale is None else layer.scale[direction % layer.scale.shape[0]].to(dtype)
     resets = None if layer.resets is None else layer.resets[..., None]
-    live = invalid = None
+    initial, live, invalid = h, None, None
     if layer.lengths is not None:
         invalid = ((layer.lengths < 0) | (layer.lengths > steps))[:, None]
         live = (torch.arange(steps, device=x.device)[:, None] < layer.lengths)[..., None] | invalid
-        # Padding may hold NaN, and a masked-out NaN would still reach the gradients.
-        x = x.where(live, 0)
+        # Padding and empty rows may hold NaN, and a masked-out NaN would still reach the gradients.
+        x, h = x.where(live, 0), h.where(live[0], 0)
+        mask = None if mask is None else mask.where(live[0], 0)
         decay = None if decay is None else decay.where(live, 1)
         scale = None if scale is None else scale.where(live, 0)
         resets = None if resets is None else resets & live
@@ -131,7 +132,7 @@ def scan(layer: Layer, direction: int, options: Options, dtype: torch.dtype) -> 
             h = output.masked_fill(invalid, torch.nan).where(live[t], h)
             output = h.where(live[t], 0)
         outputs.append(output)
-    return torch.stack(outputs[::-1] if reverse else outputs), h
+    return torch.stack(outputs[::-1] if reverse else outputs), h if live is None else h.where(live[0], initial)
 
 
 def forward(layer: Layer, options: Options) -> tuple[Tensor | None, Tensor]:
