@@ -5,7 +5,9 @@ folds its axis into the call, and under the last transform the operators run as 
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -92,10 +94,24 @@ def for_all_members(
     return tuple(unfolded.values()), 0
 
 
+@dataclass
+class Outline:
+    """A call without its tensors. torch.func is slow over each argument, None or not, and would look into a tuple."""
+
+    options: Options
+    present: list[bool]  # for each of `Layer`'s fields
+
+    def spread(self, values: Sequence[Any]) -> list[Any]:
+        """By field, from a value for each field that is present."""
+        remaining = iter(values)
+        return [next(remaining) if present else None for present in self.present]
+
+
 def run(options: Options, *fields: Any) -> tuple[Tensor | None, Tensor]:
     """The output and h_n. Under `vmap` alone the operator saves its values, and `torch.func.grad` repeats forward."""
     if transformed():
-        return MappedLayer.apply(options._replace(training=False, batch_major=False), *fields)  # type: ignore[no-any-return]
+        call = Outline(options._replace(training=False, batch_major=False), [field is not None for field in fields])
+        return MappedLayer.apply(call, *compress(fields, call.present))  # type: ignore[no-any-return]
     layer = Layer(*fields)
     return call_operator(layer, options._replace(training=torch.is_grad_enabled() and needs_gradient(layer)), True)
 
@@ -121,26 +137,28 @@ def reference_gradients(options: Options, needed: Sequence[bool], *tensors: Any)
 
 class MappedLayer(torch.autograd.Function):
     @staticmethod
-    def forward(options: Options, *fields: Any) -> tuple[Tensor | None, Tensor]:
-        return run(options, *fields)
+    def forward(call: Outline, *tensors: Tensor) -> tuple[Tensor | None, Tensor]:
+        return run(call.options, *call.spread(tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.options, *fields = inputs
-        ctx.save_for_backward(*fields)
+        ctx.call, *tensors = inputs
+        ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor | None, d_h_n: Tensor | None) -> tuple[Any, ...]:
-        needed, found = ctx.needs_input_grad[1:], list[Any]()
+        call, found = ctx.call, list[Any]()
+        needed = tuple(map(bool, call.spread(ctx.needs_input_grad[1:])))
         if d_output is not None or d_h_n is not None:
             function = MappedGradients.apply if only_vmap_and_grad() else reference_gradients
-            found = function(ctx.options, needed[:DIFFERENTIABLE], *ctx.saved_tensors, d_output, d_h_n)
-        return None, *only(needed, found)
+            found = function(call.options, needed[:DIFFERENTIABLE], *call.spread(ctx.saved_tensors), d_output, d_h_n)
+        return None, *compress(only(needed, found), call.present)
 
     @staticmethod
-    def vmap(info: Any, dims: Sequence[Any], options: Options, *fields: Any) -> Any:
-        return for_all_members(lambda *own: run(options, *own), fields, dims[1:], info.batch_size, RESULTS)
+    def vmap(info: Any, dims: Sequence[Any], call: Outline, *tensors: Tensor) -> Any:
+        function = partial(run, call.options)
+        return for_all_members(function, call.spread(tensors), call.spread(dims[1:]), info.batch_size, RESULTS)
 
 
 class MappedGradients(torch.autograd.Function):
