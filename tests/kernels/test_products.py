@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from tritongru.launch import projections
+from tritongru.launch import projections, runner
 from tritongru.launch.kernel import Kernel
-from tritongru.plan import planner
+from tritongru.plan import planner, tilings
 from tritongru.plan.devices import facts
 from tritongru.plan.problem import Problem
 from tritongru.plan.tilings import has_large_products
+from tritongru.tuning import selfcheck
 
 from ..support import DEVICE
 from ..variants import variant
@@ -136,3 +137,28 @@ def test_only_long_tf32_products_are_large():
 @pytest.mark.parametrize(("tiles", "positions", "expected"), [(24, 1000, 1), (24, 16000, 11), (132, 10**6, 1)])
 def test_splits_fill_whole_waves(tiles, positions, expected):
     assert projections.best_splits(tiles, 132, positions, tiles * 128 * 128, positions * 1024) == expected
+
+
+def checked(kind, rows, steps, engine="streamed", **plan_fields):
+    """Runs the check on first use, which raises if a result is wrong."""
+    problem, device = Problem(kind, rows, steps), facts(torch.device(DEVICE))
+    plan = planner.plan(problem, device._replace(clusters=()), (engine,))._replace(**plan_fields)
+    plan = plan._replace(forward=plan.forward._replace(block_k=32))
+    selfcheck.compare(runner.Runner(kind, plan, device), problem, torch.device(DEVICE))
+
+
+def test_autocast_to_float32_takes_16_bit_tensors(products, monkeypatch):
+    """Only CUDA's autocast has that dtype. The copies of the weights and their peaks must be in fp32 all the same."""
+    monkeypatch.setattr(runner, "NARROWEST_SCALED", 8)
+    monkeypatch.setattr(tilings, "FP32_FORWARD_LIMIT", 0)
+    monkeypatch.setattr(selfcheck, "STEPS", 2)
+    checked(variant("tf32", 16, inputs=128, stored=torch.bfloat16), 3, 2, "sharded", large_products=True)
+    assert ("round_weights", False) in products
+
+
+def test_the_check_runs_the_weight_gradients_that_a_shorter_call_would(products, monkeypatch):
+    kind = variant("fp16", 130, inputs=4)
+    monkeypatch.setattr(projections, "LIBRARY_WORK", 3 * 130 * (4 + 130 + 2) * 1025)
+    monkeypatch.setattr(selfcheck, "extent", lambda *arguments: (513, 2))
+    checked(kind, 513, 2)
+    assert ("weight_gradients", True) in products

@@ -6,6 +6,7 @@ from torch import Tensor
 from ..core.layer import Layer, Options
 from ..core.slots import Slots
 from ..kernels.records import Weights
+from ..plan.problem import Variant
 from .arguments import dense_copy
 
 
@@ -40,11 +41,13 @@ def restored_gradient(d_gates: Tensor, slots: Slots, layer: Layer, options: Opti
 
 
 def mask_gradient(
-    d_gates: Tensor, saved: Tensor, weights: Weights, slots: Slots, layer: Layer, options: Options
+    d_gates: Tensor, saved: Tensor, weights: Weights, slots: Slots, layer: Layer, options: Options, variant: Variant
 ) -> Tensor:
     """The sum over time of the state times the gradient of the masked state. The time loop keeps neither product."""
     assert layer.mask is not None
     hidden, wide = layer.hidden, torch.promote_types(options.dtype, torch.float32)
+    if variant.precision == "fp32" and not variant.library_products:  # torch would multiply fp32 in TF32
+        wide = torch.float64
     w_rz, w_n = torch.cat(weights.w_hh).to(wide).view(len(saved), -1, hidden).split(2 * hidden, 1)
     with torch.autocast("cpu" if saved.is_meta else saved.device.type, enabled=False):
         d_masked = slot_of(d_gates, slots.d_recurrent_n, layer).to(wide) @ w_n

@@ -126,7 +126,7 @@ class Backward(Pass):
         if d_output is not None:
             output = SequenceArgument(d_output, layer.groups, layer.hidden)
             self.copies_output, self.output_strides = output.copied, output.strides
-        self.wanted, self.copies_saved = wanted, not is_dense(saved)
+        self.variant, self.wanted, self.copies_saved = runner.variant, wanted, not is_dense(saved)
         self.recurrence, self.slots = Recurrence(runner, True, *layer.extent(), chunk), runner.backward.spec.slots
         columns = self.slots.gradient_count * layer.hidden
         self.new_gates = allocator((*saved.shape[:-1], columns), options.dtype, layer.x.device)
@@ -135,7 +135,9 @@ class Backward(Pass):
         for_x, for_weights = (InputGradient, WeightGradients) if projects else (ProjectedGradient, RecurrentGradients)
         self.scaled = ScaledGradients(runner, layer, options, wanted) if runner.scaled[True] else None
         self.input_gradient = for_x(runner, layer, options) if wanted.x and not self.scaled else None
-        self.weight_gradients = for_weights(runner, layer, options) if wanted.weights and not self.scaled else None
+        self.weight_gradients = None
+        if wanted.weights and not self.scaled:
+            self.weight_gradients = for_weights(runner, layer, options, chunk is not None)
         self.norm_gradients = NormGradients(runner, layer, saved.shape[1]) if layer.norm else None
 
     def __call__(self, layer: Layer, saved: Tensor, d_output: Tensor | None, d_h_n: Tensor | None) -> Gradients:
@@ -157,7 +159,7 @@ class Backward(Pass):
         if self.recurrence.finish is not None and (wanted.hx or wanted.restored):  # it writes only those two
             self.recurrence.finish(batch, buffers, weights)
         slots, options = self.slots, self.options
-        d_mask = mask_gradient(d_gates, saved, weights, slots, layer, options) if wanted.mask else None
+        d_mask = mask_gradient(d_gates, saved, weights, slots, layer, options, self.variant) if wanted.mask else None
         if self.scaled is not None:  # it overwrites the gates' slots
             d_x, d_weights = self.scaled(d_gates, saved, layer.x, weights.w_ih)
         elif self.weight_gradients is not None:

@@ -39,8 +39,8 @@ class ProjectedGradient:
 class RecurrentGradients(WeightGradients):
     """`Gradients.weights` as for an input of no columns."""
 
-    def __init__(self, runner: Runner, layer: Any, options: Options) -> None:
-        super().__init__(runner, layer._replace(x=layer.x._replace(shape=(*layer.x.shape[:-1], 0))), options)
+    def __init__(self, runner: Runner, layer: Any, options: Options, checking: bool) -> None:
+        super().__init__(runner, layer._replace(x=layer.x._replace(shape=(*layer.x.shape[:-1], 0))), options, checking)
 
     def __call__(self, d_gates: Tensor, saved: Tensor, layer: Layer, batch: Batch) -> Tensor:
         flat, gates = super().__call__(d_gates, saved, layer._replace(x=layer.x[..., :0]), batch), 3 * layer.hidden

@@ -77,7 +77,7 @@ class RoundedWeights:
         self.grid = (cdiv(3 * spec.hidden, spec.block_b) * cdiv(spec.inputs, spec.block_h), 1, scans)
 
     def __call__(self, w_ih: tuple[Tensor, ...]) -> Tensor:
-        rounded = w_ih[0].new_empty(self.size)
+        rounded = w_ih[0].new_empty(self.size, dtype=torch.float32)
         self.kernel.launch(self.grid, w_ih, rounded)
         return rounded
 
@@ -143,7 +143,8 @@ class InputGradient:
 class WeightGradients:
     """`Gradients.weights`, in the weights' own dtype."""
 
-    def __init__(self, runner: Runner, layer: Layer, options: Options) -> None:
+    def __init__(self, runner: Runner, layer: Layer, options: Options, checking: bool = False) -> None:
+        """The check on first use chooses as the shortest call would, so that it runs the kernel if any call may."""
         self.kernel, self.size, self.dtype = runner.weight_gradients, sum(weight_sizes(layer)), layer.w_hh.dtype
         spec, self.x = self.kernel.spec, InputMatrix(layer.x, options, cast=False)
         positions = self.x.shape[0]
@@ -151,7 +152,7 @@ class WeightGradients:
         # up to H=128, and up to widths of 384 where 16-bit tiles go from memory straight to `wgmma` (the cycle model).
         direct = spec.arch == 90 and layer.x.dtype.itemsize == 2 and spec.hidden % 8 == spec.inputs % 8 == 0
         narrow = spec.hidden <= 128 or (direct and not spec.padded and max(spec.hidden, spec.inputs) <= 384)
-        large = not narrow and self.size * max(positions, 1024) >= LIBRARY_WORK
+        large = not narrow and self.size * max(0 if checking else positions, 1024) >= LIBRARY_WORK
         self.by_library = runner.variant.library_products and large and spec.groups == 1
         if self.by_library:
             self.x = InputMatrix(layer.x, options, cast=True)

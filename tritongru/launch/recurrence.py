@@ -69,7 +69,11 @@ class Recurrence:
     def run(self, batch: Batch, buffers: Buffers, weights: Weights) -> None:
         if not self.needs_scratch:
             return self.kernel.launch(self.grid, batch, buffers, weights)
-        peaks = tuple(torch.linalg.vector_norm(w, torch.inf, 1) for w in weights.w_hh) if self.scaled else None
+        peaks = (
+            tuple(torch.linalg.vector_norm(w, torch.inf, 1, dtype=torch.float32) for w in weights.w_hh)
+            if self.scaled
+            else None
+        )
         if self.spec.cluster:
             return self.kernel.launch(self.grid, batch, buffers, weights, peaks)
         like = buffers.gates.data

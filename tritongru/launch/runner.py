@@ -48,6 +48,7 @@ def takes_scaled_copies(variant: Variant, plan: Plan, backward: bool) -> bool:
     widths = (variant.inputs, variant.hidden)
     fits = all(width % 8 == 0 and width >= NARROWEST_SCALED for width in widths) and variant.groups == 1
     fits &= max(variant.inputs, 4 * variant.hidden) <= WIDEST_SCALED
+    fits &= {*variant.stored("x", "w_ih", "w_ih_reverse")} == {variant.dtype}  # not so under autocast to float32
     # Backward overwrites the gate gradients with their copy, and copies only one operand of W_hh.
     plain = variant.reset_after and not variant.norm
     return plan.large_products and not variant.library_products and fits and (plain or not backward)
