@@ -128,6 +128,17 @@ def test_a_zero_state_and_a_row_of_nan(engine):
         assert ours[name][:, 2].isnan().all() and torch.equal(ours[name][:, :2], clean[name][:, :2])
 
 
+@pytest.mark.parametrize(("engine", "steps"), [("resident", 2), ("streamed", 1)])
+def test_a_zero_state_overflows_no_weight_gradient_in_fp16(engine, steps):
+    """Its 1 / std is 316, and these gradients have a loss scale."""
+    case = Case("fp16", 13, 3, steps, layer_norm="separate")
+    case.hx[0, 0] = 0
+    case.check(engine)
+    case.d_output *= 2048
+    ours, truth = case.ours(engine)["weight_hh_l0_separate_norm"], case.truth()["weight_hh_l0_separate_norm"]
+    assert (ours.cpu() - truth).norm() < 2**-8 * truth.norm()
+
+
 def test_a_tiny_state_under_a_tiny_epsilon():
     """The norm magnifies the state's low bits, which `resident` keeps only if it scales each step by its own peak."""
     case = Case("tf32", 13, 2, 1, layer_norm="separate", norm_eps=1e-30, training=False)

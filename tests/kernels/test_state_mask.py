@@ -1,5 +1,7 @@
 """`state_mask` on every engine."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -35,12 +37,14 @@ def test_a_large_mask_overflows_no_fp16_term():
     case.check("resident")
 
 
-def test_its_gradient_ignores_the_matmul_switch(monkeypatch):
+def test_its_gradient_ignores_the_matmul_switch(monkeypatch, request):
     """cuDNN's switch makes this an fp32 layer, and under the other one torch would multiply its fp32 in TF32."""
     dtypes, baddbmm = [], torch.Tensor.baddbmm_
     monkeypatch.setattr(
         torch.Tensor, "baddbmm_", lambda total, *rest: dtypes.append(total.dtype) or baddbmm(total, *rest)
     )
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
     Case("fp32", 8, 2, 2, features=["state_mask"]).check("resident")
     assert set(dtypes) == {torch.float64}

@@ -119,10 +119,29 @@ def load_columns(pointers: Tiles, start: Tile, live: Tile, S: tl.constexpr) -> T
 
 
 @triton.jit
-def go_back(pointers: Tiles, sums: Tile, live: Tile, S: tl.constexpr) -> None:
+def lacks_inverse(saved_at: Tile, live: Tile, S: tl.constexpr) -> Tile:
+    """For each row, whether the gradient of its recurrent product is stored without the factor 1 / std.
+
+    In the separate form a zero state has no variance, so that factor could overflow fp16, and the weight gradient would
+    be infinity times zero. It is zero for any finite factor.
+    """
+    if S.norms == 2 and S.precision == "fp16":
+        size = zeros(S.block_b, 1, S)
+        for start in range(0, S.hidden, S.block_h):
+            unit = start + tl.arange(0, S.block_h)[None, :]
+            state = tl.load(saved_at + S.slots.state * S.hidden + unit, live & (unit < S.hidden), 0.0)
+            size += tl.sum(tl.abs(widen(state)), 1)[:, None]
+        return size == 0
+    else:
+        return tl.cast(0, tl.int1)
+
+
+@triton.jit
+def go_back(pointers: Tiles, sums: Tile, live: Tile, without_inverse: Tile, S: tl.constexpr) -> None:
     """One norm's 3H columns, read twice: for the rows' sums, and for the results."""
     GATES: tl.constexpr = 3 * S.hidden
     inverse = widen(tl.load(pointers[1] + GATES, live, 0.0))  # its slot follows the triple's
+    inverse = tl.where(without_inverse, 1.0, inverse)
     total, offset, inner_product = zeros(S.block_b, 1, S), zeros(S.block_b, 1, S), zeros(S.block_b, 1, S)
     for start in range(0, GATES, S.block_h):
         d, normalised, gain, column = load_columns(pointers, start, live, S)
@@ -158,7 +177,7 @@ def norm_gradients(d_gates: Tile, saved: Tile, weights: Weights, sums: Tile, ord
     sums += (row * S.groups + group) * (3 * H)
     if norm == S.norms - 1:
         gain_hh = of_direction(weights.gain_hh, scan, 1, S)
-        go_back((d_at + S.slots.d_recurrent_rz * H, saved_at, gain_hh), sums, live, S)
+        go_back((d_at + S.slots.d_recurrent_rz * H, saved_at, gain_hh), sums, live, lacks_inverse(saved_at, live, S), S)
     elif S.norms == 2:
         gain_ih = of_direction(weights.gain_ih, scan, 1, S)
-        go_back((d_at, saved_at + S.slots.input_norm * H, gain_ih), sums, live, S)
+        go_back((d_at, saved_at + S.slots.input_norm * H, gain_ih), sums, live, tl.cast(0, tl.int1), S)

@@ -9,7 +9,7 @@ The grid is (row tiles, tiles or splits of the units, directions). Tiles are (ro
 import triton
 import triton.language as tl
 
-from . import steps
+from . import norm, steps
 from .dialect import Tile, Tiles
 from .operands import dot, for_projection, is_operand, load_matrix, to_operand, zeros
 from .products import shuffled, shuffled_rows, unshuffled
@@ -176,6 +176,12 @@ def write_state_gradient(call: Tiles, first_unit: Tile, S: tl.constexpr) -> None
         tile = shuffled(tl.load(at, (row < S.hidden) & (coords.unit < S.hidden), 0.0), S)
         total = dot(to_operand(gradient, S), tile, total, S, is_operand(gradient.dtype, S))
     total = unshuffled(total, S)
+    if S.norms == 2:
+        rows = only_step(batch, 0, 1, S)
+        now = step_mask(batch, rows, rows.start, S)
+        saved_at = address(buffers.saved, rows, now.origin, S.hidden, S)
+        lacking = now.live & norm.lacks_inverse(saved_at, now.live, S)
+        total *= widen(tl.load(saved_at + S.slots.candidate_term * S.hidden, lacking, 1.0))
     for i in tl.static_range(strip_count(S)):
         strip = one_step_long(strip_coords(batch, (tl.program_id(0), tl.cast(first_unit, tl.int32)), i, S))
         # The update's own share is computed again, since storing it would round it or take memory.
