@@ -14,7 +14,7 @@ from .recording import HandedToCudnn, Item, Pins, record
 # Our host time over that of release 0.1.0, which `Machine.host_layer_us` holds: of an inference call and of a
 # training step. Measure both versions in one run, with `pytest benchmarks/test_host.py --rehearse`.
 HOST_TIME_RATIO = (0.68, 0.72)
-VMAP_HOST_RATIO = (36, 15.1)  # a call under `vmap` over a plain one, from the same benchmark
+VMAP_HOST_RATIO = (35, 15.7)  # a call under `vmap` over a plain one, from the same benchmark
 PARTS = ("recurrence", "products", "other")
 UNPINNED = Pins()
 
