@@ -28,8 +28,10 @@ class Trace(NamedTuple):
 def loop_exits(code):
     """For each branch that can end a loop, whether it does so by being taken."""
     jumps = [(i, int(i.operands[-1], 16)) for i in code if i.opcode in ("BRA", "CALL")]
-    end_of_body = max(i.address for i in code if i.opcode == "EXIT")
-    exits = {}
+    last = [i for i in code if i.opcode == "EXIT"][-1]
+    end_of_body = last.address
+    # A kernel that ends with a loop may leave it by a guarded EXIT, after which it jumps back.
+    exits = {} if last.guard == "PT" else {last.address: True}
     for back, start in jumps:
         if start >= back.address or back.address > end_of_body + 16:  # divergence handlers also jump back
             continue
@@ -106,7 +108,7 @@ class Tracer:
             threads.active = awake if guard == "PT" else awake & (threads.get(guard) != 0)
             event = Event(instruction)
             if opcode == "EXIT":
-                if threads.active[awake].all():
+                if self.is_taken(instruction, bool(threads.active[awake].all())):
                     return Trace(self.events, self.weights, self.doubts)
                 resumes, last_resume = np.where(threads.active, MASK, resumes), MASK
             elif opcode == "BRA" or (opcode == "CALL" and instruction.address in self.exits):
