@@ -149,7 +149,7 @@ def checked(kind, rows, steps, engine="streamed", **plan_fields):
 
 def test_autocast_to_float32_takes_16_bit_tensors(products, monkeypatch):
     """Only CUDA's autocast has that dtype. The copies of the weights and their peaks must be in fp32 all the same."""
-    monkeypatch.setattr(runner, "NARROWEST_SCALED", 8)
+    monkeypatch.setattr("tritongru.plan.products.NARROWEST_SCALED", 8)
     monkeypatch.setattr(tilings, "FP32_FORWARD_LIMIT", 0)
     monkeypatch.setattr(selfcheck, "STEPS", 2)
     checked(variant("tf32", 16, inputs=128, stored=torch.bfloat16), 3, 2, "sharded", large_products=True)

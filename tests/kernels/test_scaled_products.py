@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from tritongru.launch import projections, runner, scaled
+from tritongru.launch import projections, scaled
 from tritongru.plan.problem import Plan, Tiling
+from tritongru.plan.products import takes_scaled_copies
 
 from ..variants import variant
 from .harness import Case, compiled
@@ -16,7 +17,7 @@ PRODUCTS = ("project", "weight_gradients")
 @pytest.fixture
 def run(products, monkeypatch):  # noqa: F811
     """A case's results, with scaled copies at any width."""
-    monkeypatch.setattr(runner, "NARROWEST_SCALED", 8)
+    monkeypatch.setattr("tritongru.plan.products.NARROWEST_SCALED", 8)
 
     def results(case):
         ours = case.ours("streamed", plan=large_plan(case))
@@ -111,11 +112,11 @@ def test_padding_may_hold_anything_and_a_nan_stays_in_its_row(run):
 )
 def test_which_passes_take_scaled_copies(changes, expected):
     kind, plan = variant("tf32", 512, 512)._replace(**changes), Plan("sharded", Tiling(8, 16, 16, 4), None, False, True)
-    assert [runner.takes_scaled_copies(kind, plan, backward) for backward in (False, True)] == expected
+    assert [takes_scaled_copies(kind, plan, backward) for backward in (False, True)] == expected
 
 
 def test_the_backward_pass_of_a_norm_keeps_tf32(products, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(runner, "NARROWEST_SCALED", 8)
+    monkeypatch.setattr("tritongru.plan.products.NARROWEST_SCALED", 8)
     case = Case("tf32", 16, inputs=24, layer_norm="separate")
     case.check("streamed", plan=large_plan(case))
     assert [products["project", backward][1].operand_format for backward in (False, True)] == ["fp16x1", "tf32"]

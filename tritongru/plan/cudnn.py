@@ -4,6 +4,7 @@ from ..core.features import CONTROLS
 from .costs import DRAM_BYTES_PER_CYCLE, LAUNCH, plan_cost
 from .devices import DeviceProperties
 from .problem import Plan, Problem, Variant
+from .products import takes_scaled_copies
 from .tilings import FP32_FORWARD_LIMIT, cdiv, is_one_step
 
 LONGEST = 65535  # cuDNN refuses more steps
@@ -60,10 +61,12 @@ def outer_products(problem: Problem, device: DeviceProperties) -> float:
     )
 
 
-def slower_products(problem: Problem, device: DeviceProperties) -> float:
+def slower_products(chosen: Plan, problem: Problem, device: DeviceProperties) -> float:
     """Cycles by which our TF32 weight gradients, in tiles of 128, take longer than cuBLAS's."""
     variant, rows, steps = problem
     if variant.library_products or variant.precision != "tf32" or not variant.training:
+        return 0
+    if takes_scaled_copies(variant, chosen, backward=True):  # in fp16 they keep up
         return 0
     hidden, inputs = variant.hidden, variant.inputs
     padded_hidden, padded_inputs = (128 * cdiv(size, 128) for size in (hidden, inputs))
@@ -75,6 +78,6 @@ def slower_products(problem: Problem, device: DeviceProperties) -> float:
 def is_faster(chosen: Plan, problem: Problem, device: DeviceProperties) -> bool:
     if not may_serve(problem):
         return False
-    products = outer_products(problem, device) + slower_products(problem, device)
+    products = outer_products(problem, device) + slower_products(chosen, problem, device)
     ours = MARGIN * plan_cost(chosen, problem, device) + products
     return cost(problem, device) < ours
