@@ -33,6 +33,7 @@ SHARDED_STEP = 1480  # the exchange through L2, and a step's chain of latencies:
 CLUSTER_STEP = 650  # the same within a cluster: from the same model
 CLUSTER_BYTES_PER_CYCLE = 13  # from each SM to its cluster: one of its constants
 TILE_SWITCH = 540  # a further row tile's addresses, state and poll: from the same
+ODD_WIDTH = 1.7  # a further row tile whose 16-bit gates are loaded one at a time, over one in words: the same
 SCALING = 250  # finding the peaks of fp32 operands that are multiplied in fp16: from the same
 SM_BYTES_PER_CYCLE, GPU_BYTES_PER_CYCLE = 64, 4472  # from L2 to one SM, and to all: the same model's constants
 DRAM_BYTES_PER_CYCLE = 1400  # 2.8 TB/s
@@ -137,6 +138,8 @@ def cost(engine: str, problem: Problem, tiling: Tiling, backward: bool, device: 
         wave = count * size / SM_BYTES_PER_CYCLE + (problem.steps + backward) * (phases * CLUSTER_STEP + sending + tile)
         return launches * LAUNCH + cdiv(clusters * variant.scans, device.clusters_at_once(tiling.cluster)) * wave
     rounds = cdiv(cdiv(problem.batch, tiling.block_b), groups)
+    if tiling.multi_tile and variant.hidden * variant.itemsize % 4:
+        tile *= ODD_WIDTH
     step = SHARDED_STEP + rounds * (tile + (phases - 1) * SHARDED_STEP)
     # The exchange buffer is filled before each launch, which at a large batch takes as long as several steps' waits.
     step += operands * cdiv(problem.batch, tiling.block_b) * directions / DRAM_BYTES_PER_CYCLE

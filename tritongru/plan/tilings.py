@@ -232,6 +232,8 @@ def streamed_tilings(problem: Problem, backward: bool, device: DeviceProperties)
         stage = (block_b + (1 if backward and strips else 3) * block_h) * block_k
         stage *= variant.itemsize if strips and not one_step else itemsize
         while strips and not one_step and stage < SMALL_STAGE and variant.hidden > 8 * tiling.block_k:
+            if padded_hidden("streamed", variant.hidden, tiling) % (2 * tiling.block_k):
+                break
             tiling, stage = tiling._replace(block_k=2 * tiling.block_k), 2 * stage
         tiling = tiling._replace(prefetch_depth=3 if 3 * stage <= device.shared_memory else 2)
         yield tiling
