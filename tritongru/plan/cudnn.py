@@ -14,7 +14,7 @@ FMA_PER_CYCLE = {"tf32": 600, "fp32": 110, "fp64": 110}  # an SM, in cuBLAS on a
 OWN_FMA_PER_CYCLE = 360  # in our TF32 weight gradients, by the cycle model
 MARGIN = 1.12  # at the large sizes where cuDNN can win, the cycle model's time over `plan_cost`
 HOST = (100_000, 500_000)  # cycles: cuDNN's host time for an inference call and a training step, 50 and 250 us
-HAND_OVER = 40_000  # cycles: our dispatch, and the copy of the weights. An estimate, 20 us
+HAND_OVER = 40_000  # cycles: our dispatch, and the launch that copies the weights. An estimate, 20 us
 
 
 def is_plain(variant: Variant) -> bool:
@@ -49,7 +49,9 @@ def cost(problem: Problem, device: DeviceProperties) -> float:
     projection = product(variant.inputs) if is_one_step(problem) else 0
     bias_sums = 2 * steps * gate_kernel / 3 * variant.training
     on_gpu = variant.directions * (projection + steps * step * (1 + variant.training) + bias_sums)
-    return max(HOST[variant.training], on_gpu + outer_products(problem, device)) + HAND_OVER
+    weights = variant.directions * 3 * variant.hidden * (variant.inputs + variant.hidden)
+    copy = 2 * weights * variant.itemsize / DRAM_BYTES_PER_CYCLE
+    return max(HOST[variant.training], on_gpu + outer_products(problem, device)) + HAND_OVER + copy
 
 
 def outer_products(problem: Problem, device: DeviceProperties) -> float:
