@@ -158,7 +158,8 @@ def test_autocast_to_float32_takes_16_bit_tensors(products, monkeypatch):
 
 def test_the_check_runs_the_weight_gradients_that_a_shorter_call_would(products, monkeypatch):
     kind = variant("fp16", 130, inputs=4)
-    monkeypatch.setattr(projections, "LIBRARY_WORK", 3 * 130 * (4 + 130 + 2) * 1025)
-    monkeypatch.setattr(selfcheck, "extent", lambda *arguments: (513, 2))
-    checked(kind, 513, 2)
+    monkeypatch.setattr(projections, "LIBRARY_WORK", 3 * 130 * (4 + 130 + 2) * 3)
+    monkeypatch.setattr(projections, "FEWEST_POSITIONS", 2)
+    monkeypatch.setattr(selfcheck, "extent", lambda *arguments: (3, 2))
+    checked(kind, 3, 2)
     assert ("weight_gradients", True) in products

@@ -19,6 +19,7 @@ from .runner import Runner
 # Multiply-adds from which a weight gradient outlasts the five launches that torch needs for it (about 20 us at 200
 # TFLOP/s), and cuBLAS's better tiles pay. An estimate.
 LIBRARY_WORK = 2**31
+FEWEST_POSITIONS = 1024  # a shorter product takes about as long as this many, since it is bound by writing its result
 # Writing and reading one more partial sum of the weight gradients takes as long as multiplying this many positions:
 # 8 bytes an element at 2.8 TB/s, against two operations at 200 TFLOP/s.
 POSITIONS_PER_SPLIT = 256
@@ -152,7 +153,7 @@ class WeightGradients:
         # up to H=128, and up to widths of 384 where 16-bit tiles go from memory straight to `wgmma` (the cycle model).
         direct = spec.arch == 90 and layer.x.dtype.itemsize == 2 and spec.hidden % 8 == spec.inputs % 8 == 0
         narrow = spec.hidden <= 128 or (direct and not spec.padded and max(spec.hidden, spec.inputs) <= 384)
-        large = not narrow and self.size * max(0 if checking else positions, 1024) >= LIBRARY_WORK
+        large = not narrow and self.size * max(0 if checking else positions, FEWEST_POSITIONS) >= LIBRARY_WORK
         self.by_library = runner.variant.library_products and large and spec.groups == 1
         if self.by_library:
             self.x = InputMatrix(layer.x, options, cast=True)
