@@ -20,10 +20,10 @@ SECTIONS = {
 
 @pytest.fixture
 def recipe(launches):
-    def run(title):
+    def run(title, engine="resident"):
         names = {}
         exec(SECTIONS["Recipes"] + SECTIONS[title], names)
-        assert launches.engines == {"resident"}
+        assert launches.engines == {engine}
         return SimpleNamespace(**names)
 
     return run
@@ -115,7 +115,7 @@ def test_attention_gru(recipe):
 
 @pytest.mark.parametrize("state_first", [False, True])
 def test_dreamer_s_cell(recipe, state_first):
-    r = recipe("Dreamer's cell")
+    r = recipe("Dreamer's cell", "streamed")
     for parameter in r.norm.parameters():
         nn.init.uniform_(parameter, 0.5, 1.5)
     cell, ours, theirs = r.from_dreamer(r.linear, r.norm, state_first), r.h.detach(), r.h.detach()
