@@ -106,7 +106,7 @@ def test_it_takes_the_weight_gradients_pipeline_to_its_steady_state(engine, step
 
     def counting(kernel, grid, *arguments):
         if kernel.function.__name__ == "weight_gradients":
-            tiles.append(arguments[-1].size / grid[1] / kernel.spec.block_k)
+            tiles.append(arguments[-2].size / grid[1] / kernel.spec.block_k)
         launch(kernel, grid, *arguments)
 
     monkeypatch.setattr(Kernel, "launch", counting)

@@ -179,12 +179,20 @@ def scale_address(box: Mailbox, OPERAND: tl.constexpr, group: Tile, row: Tile, S
 
 
 @jit
-def send_scales(box: Mailbox, OPERAND: tl.constexpr, words: Tile, place: Tiles, S: tl.constexpr) -> None:
-    """`place` is (group, peer, row). The threads that hold a group's scale each store it in one peer."""
-    group, peer, row = place
+def send_words(
+    box: Mailbox, addresses: Tile, words: Tile, mbarrier: Tile, peer: Tile, row: Tile, S: tl.constexpr
+) -> None:
+    """The threads that hold the same word of a row each store it in one peer."""
     gl.static_assert(peer.shape[1] >= S.cluster, "each peer needs a thread")
-    wanted, mbarrier = (peer < S.cluster) & (row < box.rows), box.mbarriers + mbarrier_offset(OPERAND, S)
-    store_to_peers(scale_address(box, OPERAND, group, row, S), wanted, words, mbarrier, gl.minimum(peer, S.cluster - 1))
+    store_to_peers(addresses, (peer < S.cluster) & (row < box.rows), words, mbarrier, gl.minimum(peer, S.cluster - 1))
+
+
+@jit
+def send_scales(box: Mailbox, OPERAND: tl.constexpr, words: Tile, place: Tiles, S: tl.constexpr) -> None:
+    """`place` is (group, peer, row)."""
+    group, peer, row = place
+    mbarrier = box.mbarriers + mbarrier_offset(OPERAND, S)
+    send_words(box, scale_address(box, OPERAND, group, row, S), words, mbarrier, peer, row, S)
 
 
 @jit
@@ -208,9 +216,8 @@ def exchange_shares(
 
     A spare column repeats the last row.
     """
-    gl.static_assert(peer.shape[1] >= S.cluster, "each peer needs a thread")
-    wanted, mbarrier = (peer < S.cluster) & (row < box.rows), box.mbarriers + 8
-    store_to_peers(box.data + own * 4, wanted, words, mbarrier, gl.minimum(peer, S.cluster - 1))
+    mbarrier = box.mbarriers + 8
+    send_words(box, box.data + own * 4, words, mbarrier, peer, row, S)
     wait_for_bytes(mbarrier, box.parity, box.rows * (S.cluster * 4))
     spare = gl.maximum(row - (box.rows - 1), 0)
     return load_mailbox(box.data + (offsets - spare * S.cluster) * 4, 1, 0, gl.float32, 1)[0]
