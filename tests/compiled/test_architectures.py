@@ -34,7 +34,7 @@ PRECISIONS["streamed"] = [*PRECISIONS["resident"], "fp64"]
 
 
 def cases():
-    """By default each kind meets two of the six architectures, in rotating precisions. The slow run has the whole product."""
+    """By default each kind meets two architectures, in rotating precisions. The slow run has the whole product."""
     for (i, kind), (j, arch) in itertools.product(enumerate(KINDS), enumerate(KNOWN)):
         precisions = PRECISIONS[kind[0]]
         for precision in precisions:
