@@ -83,6 +83,8 @@ class Kernel:
 
     def __init__(self, function: Any, spec: Spec, cooperative: bool = False, clusters: int = 1) -> None:
         self.function, self.spec, self.cooperative, self.clusters = function, spec, cooperative, clusters
+        # Left to itself, ptxas saves registers for occupancy, which a latency-bound time loop cannot use.
+        self.takes_all_registers = spec.engine != "products"
         self.binary: Any = None
 
     def launch(self, grid: tuple[int, int, int], *arguments: Any) -> None:
@@ -133,8 +135,7 @@ class Kernel:
             num_stages=self.spec.prefetch_depth if self.spec.engine == "streamed" else 3,
             launch_cooperative_grid=self.cooperative,
             enable_fp_fusion=True,
-            # Left to itself, ptxas saves registers for occupancy, which a latency-bound time loop cannot use.
-            maxnreg=None if self.spec.engine == "products" else min(255, 2048 // self.spec.warps),
+            maxnreg=min(255, 2048 // self.spec.warps) if self.takes_all_registers else None,
         )
         if self.spec.cluster:
             launch_in_clusters(binary, self.spec)

@@ -48,6 +48,7 @@ class Runner:
             self.centre = self.kernel(norm.centre, Tiling(256, 16, 16, 8), inputs=variant.inputs)
             self.normalise_input = self.kernel(norm.normalise_input, tiling._replace(block_b=tiling.block_b // 4))
             self.norm_gradients = self.kernel(norm.norm_gradients, tiling)
+            self.norm_gradients.takes_all_registers = True  # or it spills on Triton 3.6
             self.step_after_products = self.kernel(step_after_products, whole_rows_tiling(variant), "streamed")
 
     def kernel(
