@@ -165,7 +165,7 @@ def test_a_slow_compile_is_logged_once(monkeypatch, caplog):
         def compile(arguments):
             clock[0] += seconds
 
-        loading = kernel.Kernel(None, types.SimpleNamespace(cluster=0))
+        loading = kernel.Kernel(None, types.SimpleNamespace(cluster=0, engine="resident"))
         loading.compile = compile
         loading.load(())
         return len(caplog.records)
