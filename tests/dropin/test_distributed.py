@@ -56,6 +56,7 @@ def worker(rank, folder):
         passes = [(s.engine, "backward" if s.backward else "forward") for s in specs if s.engine != "products"]
         torch.save((weights, passes), f"{folder}/{strategy}{rank}.pt")
     distributed.destroy_process_group()
+    os._exit(0)  # the results are saved, and a native thread that outlives the interpreter would abort the process
 
 
 @pytest.fixture(scope="module")
