@@ -34,11 +34,11 @@ PRECISIONS["streamed"] = [*PRECISIONS["resident"], "fp64"]
 
 
 def cases():
-    """By default each kind meets two architectures, in rotating precisions. The slow run has the whole product."""
+    """By default each kind meets half the architectures, in rotating precisions. The slow run has the whole product."""
     for (i, kind), (j, arch) in itertools.product(enumerate(KINDS), enumerate(KNOWN)):
         precisions = PRECISIONS[kind[0]]
         for precision in precisions:
-            usual = (i + j) % 3 == 0 and precision == precisions[(i + j // 3) % len(precisions)]
+            usual = (i + j) % 2 == 0 and precision == precisions[(i + j // 2) % len(precisions)]
             name = f"{kind[0]}-H{kind[3]}-B{kind[1]}-{precision}-sm{arch}"
             yield pytest.param(kind, precision, arch, marks=() if usual else pytest.mark.slow, id=name)
 

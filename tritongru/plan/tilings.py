@@ -254,7 +254,7 @@ def projects_input(engine: str, variant: Variant, tiling: Tiling) -> bool:
 
 
 def is_one_step(problem: Problem) -> bool:
-    """Whether the forward pass is the single launch that has no time loop."""
+    """Whether the forward pass has no time loop. It is then a single launch, or two with LayerNorm."""
     variant, rows, steps = problem
     # That launch loads 16-bit rows of odd width one value at a time. Beyond this much work it takes 35 us by the cycle
     # model, which repays the launches of cuBLAS and of the time loop, whose operands are padded.
